@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from corepin.batch import BatchPlan
 from corepin.errors import CorepinError
 from corepin.planning.measure import best_seconds
-from corepin.planning.padding import find_padding
+from corepin.planning.padding import SELECTING, find_padding
 from corepin.planning.samples import repeat_rows
 from corepin.planning.subject import Subject
 from corepin.settings import Batching
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 DEFAULT_MAX_ROWS = 128
 _DISPATCH_SECONDS = 100e-6
@@ -21,14 +26,33 @@ _HARMLESS = 1.1
 _FEW_ROWS = 4
 
 
+@dataclass(frozen=True)
+class Proof:
+    """What analysis shows of a model's rows."""
+
+    apart: bool
+    reason: str
+    """Why rows do or do not stay apart."""
+    may_select: bool = True
+
+
+def prove(graph: ir.Model, saved: Sequence[str], settings: Batching) -> Proof:
+    # Imported here because onnx-ir is large, and a worker that only serves never needs it.
+    from corepin.graph.rows import analyze_rows
+
+    verdict = analyze_rows(graph, saved)
+    selects = any(node.op_type in SELECTING or node.domain == "corepin" for node in graph.graph.all_nodes())
+    return Proof(verdict.apart, verdict.reason, selects)
+
+
 def unprobed(settings: Batching, reason: str) -> BatchPlan:
     if settings.enabled is True:
         return BatchPlan(True, "corepin.yaml enables it", settings.max_batch_size or 32)
     return BatchPlan(False, "corepin.yaml disables it" if settings.enabled is False else reason)
 
 
-def plan_batching(subject: Subject, settings: Batching, apart: bool, reason: str) -> BatchPlan:
-    """`apart` and `reason` are what analysis of the graph found."""
+def plan_batching(subject: Subject, settings: Batching, proof: Proof) -> BatchPlan:
+    apart, reason = proof.apart, proof.reason
     if settings.enabled is False or (not apart and settings.enabled is not True):
         return unprobed(settings, reason)
     try:
@@ -39,7 +63,7 @@ def plan_batching(subject: Subject, settings: Batching, apart: bool, reason: str
         plan = _sized(subject, BatchPlan(True, reason), settings.max_batch_size)
     except CorepinError as error:
         return unprobed(settings, f"the probe failed: {error}")
-    return replace(plan, padding=find_padding(subject, settings))
+    return replace(plan, padding=find_padding(subject, settings, proof.may_select))
 
 
 def _sized(subject: Subject, plan: BatchPlan, max_rows: int | None) -> BatchPlan:

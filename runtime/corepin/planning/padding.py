@@ -23,13 +23,13 @@ _LONGEST = (160, 64, 32)
 """The first that the model answers is probed. Longer rows gain next to nothing from a batch."""
 
 
-def find_padding(subject: Subject, settings: Batching) -> Padding | None:
+def find_padding(subject: Subject, settings: Batching, may_select: bool) -> Padding | None:
     stretchy = {spec.name: spec for spec in subject.signature.inputs if spec.shape and spec.shape[1:2] == (-1,)}
     masks = [name for name, spec in stretchy.items() if is_mask(spec) and len(spec.shape or ()) == 2]
     mask = masks[0] if len(masks) == 1 else None
     declared = settings.padding or {}
     _check_declared(declared, stretchy)
-    if not declared and (settings.padding is False or mask is None or not _probe_can_tell(subject)):
+    if not declared and (settings.padding is False or mask is None or may_select or not _probe_can_tell(subject)):
         return None
     values = {name: declared.get(name, 0) for name in stretchy}
     with suppress(CorepinError, ValueError):
@@ -43,7 +43,7 @@ def find_padding(subject: Subject, settings: Batching) -> Padding | None:
 
 def _probe_can_tell(subject: Subject) -> bool:
     """A label or a Boolean hides a small change, until the request comes that it tips."""
-    return not subject.may_select and all(spec.datatype.is_float for spec in subject.signature.outputs)
+    return all(spec.datatype.is_float for spec in subject.signature.outputs)
 
 
 def _check_declared(declared: Mapping[str, float], stretchy: Mapping[str, TensorSpec]) -> None:

@@ -15,10 +15,9 @@ from corepin.errors import ConfigError, CorepinError, LoadError
 from corepin.graph.delegates.report import Partitioned, PartitionInfo, timed_partitions
 from corepin.guard import Guard
 from corepin.model_file import ModelFile
-from corepin.planning.batching import plan_batching, unprobed
+from corepin.planning.batching import Proof, plan_batching, prove, unprobed
 from corepin.planning.measure import best_seconds, clock_for
 from corepin.planning.memory import Memory
-from corepin.planning.padding import SELECTING
 from corepin.planning.samples import FIRST_GUESSES, Recipe, fit_to_guard, generate, load_samples, repeat_rows
 from corepin.planning.shape_limits import ShapeProbe
 from corepin.planning.subject import Subject
@@ -39,11 +38,8 @@ _NOT_RETRY_SAFE = "a batch that fails is run again in parts, and the model does 
 @dataclass(frozen=True)
 class _Analysis:
     guard: Guard
-    apart: bool
-    reason: str
-    """Why rows do or do not stay apart."""
+    proof: Proof
     nodes: int = 0
-    may_select: bool = True
 
 
 _ANALYSES = Memory("analyses", _Analysis)
@@ -84,8 +80,8 @@ def study_model(
 ) -> Study:
     reference, network, kernels = _load_reference(model, reference, options, delegates)
     signature = network.signature
-    analysis = _analyze(model, network, options, kernels)
-    guard, apart, reason, nodes = analysis.guard, analysis.apart, analysis.reason, analysis.nodes
+    analysis = _analyze(model, network, settings, options, kernels)
+    guard, apart, reason, nodes = analysis.guard, analysis.proof.apart, analysis.proof.reason, analysis.nodes
     if kernels and kernels.may_mix_rows:
         apart, reason = False, kernels.may_mix_rows
     retry_safe = network.retry_safe if isinstance(network, Declaring) else True
@@ -116,9 +112,8 @@ def study_model(
     cases = _answered(runner, signature, trying)
     typical, clock = cases[0].inputs, clock_for(reference.backend)
     others = [case.inputs for case in cases[1:] if _row_shapes(case.inputs) == _row_shapes(typical)][:3]
-    may_select = analysis.may_select or bool(kernels)
-    subject = Subject(runner, signature, clock, typical, recipe or Recipe(), make, others, may_select)
-    batching = plan_batching(subject, settings.batching, apart, reason)
+    subject = Subject(runner, signature, clock, typical, recipe or Recipe(), make, others)
+    batching = plan_batching(subject, settings.batching, replace(analysis.proof, apart=apart, reason=reason))
     if model.is_onnx and not guard.unsafe:
         guard = ShapeProbe(runner, signature, typical).limit(guard)
     # Every backend must be timed on the same input, so on one that they may all be given.
@@ -178,35 +173,32 @@ def _load_reference(
         return plain, network, None  # Its trial will fail the same way, and say why.
 
 
-def _analyze(model: ModelFile, network: Network, options: LoadOptions, kernels: UserKernels | None) -> _Analysis:
+def _analyze(
+    model: ModelFile, network: Network, settings: ModelSettings, options: LoadOptions, kernels: UserKernels | None
+) -> _Analysis:
     if not model.is_onnx:
         if not isinstance(network, Declaring):
-            return _Analysis(Guard(), False, f"only ONNX graphs can be analysed, and this is a {model.format} file")
+            return _Analysis(
+                Guard(), Proof(False, f"only ONNX graphs can be analysed, and this is a {model.format} file")
+            )
         apart = network.keeps_rows_apart
         reason = f"the model {'declares' if apart else 'does not declare'} that it keeps rows apart"
-        return _Analysis(Guard(), apart, reason)
+        return _Analysis(Guard(), Proof(apart, reason))
     rewritten = kernels.graph if kernels and isinstance(network, Partitioned) else None
-    key = (model.digest, options.save_tensors)
+    key = (model.digest, options.save_tensors, settings.batching)
     if rewritten is None and (known := _ANALYSES.recall(options.cache, key)):
         return known
     # Imported here because onnx-ir is large, and a worker that only serves never needs it.
     from corepin.graph.hazards import find_hazards
     from corepin.graph.load import load_graph
-    from corepin.graph.rows import analyze_rows
 
     try:
         graph = load_graph(model) if rewritten is None else rewritten
     except Exception as error:
         reason = f"its graph could not be analysed ({type(error).__name__})"
-        return _Analysis(Guard(unsafe=reason), False, reason)
-    verdict = analyze_rows(graph, options.save_tensors)
-    found = _Analysis(
-        find_hazards(graph, options.save_tensors),
-        verdict.apart,
-        verdict.reason,
-        len(graph.graph),
-        any(node.op_type in SELECTING for node in graph.graph.all_nodes()),
-    )
+        return _Analysis(Guard(unsafe=reason), Proof(False, reason))
+    proof = prove(graph, options.save_tensors, settings.batching)
+    found = _Analysis(find_hazards(graph, options.save_tensors), proof, len(graph.graph))
     if rewritten is None:
         _ANALYSES.keep(options.cache, key, found)
     return found

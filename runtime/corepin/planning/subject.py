@@ -26,8 +26,6 @@ class Subject:
     generate: Callable[[Recipe], Inputs]
     others: Sequence[Inputs]
     """Inputs that it answers, shaped like `typical` but for the number of rows."""
-    may_select: bool
-    """Whether it may pick among values, as a maximum does."""
 
     def together_equals_alone(self, parts: Sequence[Inputs], padding: Padding | None) -> bool:
         names = self.signature.output_names

@@ -4,6 +4,6 @@ The analysis runs the graph on symbolic shapes. `flow` says what is known of a t
 what holds for every rule, and `rules/` has one module for each family of operators.
 """
 
-from corepin.graph.rows.analysis import RowVerdict, analyze_rows
+from corepin.graph.rows.analysis import RowVerdict, analyze_rows, follow_shapes
 
-__all__ = ["RowVerdict", "analyze_rows"]
+__all__ = ["RowVerdict", "analyze_rows", "follow_shapes"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -14,7 +14,7 @@ from corepin.graph.load import constant, constant_tensor
 from corepin.graph.rows import rules  # noqa: F401  (importing fills RULES)
 from corepin.graph.rows.flow import MAX_CONTENT, Flow, MixingError, UnknownError, holding
 from corepin.graph.rows.numbering import apply_numbered
-from corepin.graph.rows.sizes import ROWS, unknown
+from corepin.graph.rows.sizes import ROWS, Shape, unknown
 from corepin.graph.rows.step import RULES, Step
 
 _FIRST_OPSET = 7
@@ -48,9 +48,36 @@ def analyze_rows(graph: ir.Model, saved: Sequence[str] = ()) -> RowVerdict:
     return RowVerdict(True, "every operator keeps rows apart, from axis 0 of the inputs to axis 0 of the outputs")
 
 
+def follow_shapes(model: ir.Model, inputs: Mapping[ir.Value, Shape]) -> dict[ir.Value, Flow]:
+    """The symbolic shape, and for a small tensor the content, of all that the top level makes or reads.
+
+    `inputs` holds no `ROWS`, so nothing counts as mixing. Where no rule gives a node's result, its shape is what ONNX
+    infers or the file declares, with a new symbol for each free axis. The shapes hold for any run that succeeds on
+    inputs that are not empty.
+    """
+    walk = _Walk({value: Flow(shape) for value, shape in inputs.items()}, opset_of(model))
+    walk.flows |= {value: _declared_flow(value) for value in model.graph.inputs if value not in inputs}
+    walk.flows |= {value: _constant_flow(value) for value in model.graph.initializers.values()}
+    for node in model.graph:
+        walk.visit(node)
+        for value in node.outputs:
+            if isinstance(flow := walk.flows[value], str) or flow.known_shape is None:
+                walk.flows[value] = _declared_flow(value)
+    return {value: flow for value, flow in walk.flows.items() if isinstance(flow, Flow)}
+
+
+def opset_of(model: ir.Model) -> int:
+    return model.opset_imports.get("", model.opset_imports.get("ai.onnx", _FIRST_OPSET))
+
+
+def _declared_flow(value: ir.Value) -> Flow:
+    if value.shape is None:
+        return Flow(None)
+    return Flow(tuple(dim if isinstance(dim, int) and dim >= 0 else unknown() for dim in value.shape))
+
+
 def _analyze(model: ir.Model, saved: Sequence[str]) -> None:
-    graph = model.graph
-    opset = model.opset_imports.get("", model.opset_imports.get("ai.onnx", _FIRST_OPSET))
+    graph, opset = model.graph, opset_of(model)
     if opset < _FIRST_OPSET:
         raise _OffError(f"operator set {opset} is too old to analyse; export the model with {_FIRST_OPSET} or later")
     inputs = {value: _input_flow(value) for value in graph.inputs if not value.is_initializer()}
@@ -101,10 +128,7 @@ class _Walk:
 
     def follow(self, graph: ir.Graph) -> list[Flow]:
         for node in graph:
-            if (node.domain, node.op_type) == ("", "Constant"):
-                self.flows[node.outputs[0]] = _constant_flow(node.outputs[0])
-            else:
-                self._visit(node)
+            self.visit(node)
         return [self.flow_of(value) for value in graph.outputs]
 
     def flow_of(self, value: ir.Value) -> Flow:
@@ -117,7 +141,10 @@ class _Walk:
             raise _OffError(flow)
         return flow
 
-    def _visit(self, node: ir.Node) -> None:
+    def visit(self, node: ir.Node) -> None:
+        if (node.domain, node.op_type) == ("", "Constant"):
+            self.flows[node.outputs[0]] = _constant_flow(node.outputs[0])
+            return
         flows: Sequence[Flow | None] = ()
         reason = ""
         try:

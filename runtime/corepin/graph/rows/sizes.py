@@ -37,6 +37,23 @@ def unknowns(count: int) -> Shape:
     return tuple(unknown() for _ in range(count))
 
 
+@dataclass(frozen=True)
+class _Capped:
+    length: Size
+    most: int
+
+
+def capped(length: Size, most: int) -> Size:
+    """The smaller of the two, as when a table of positions is cut to the length of an input."""
+    return _symbol(_Capped(length, most))
+
+
+def broadcast_from(dim: Dim) -> frozenset[Dim]:
+    """The lengths that were broadcast against each other to give this one, or else itself alone."""
+    name = _name(dim)
+    return name if isinstance(name, frozenset) else frozenset({dim})
+
+
 def row_power(dim: object) -> int:
     return dict(dim.powers).get(_ROWS_NAME, 0) if isinstance(dim, Size) else 0
 
@@ -70,11 +87,20 @@ def total(dims: Iterable[Dim]) -> Dim:
 
 
 def broadcast_length(dims: Iterable[Dim]) -> Dim:
-    lengths = frozenset(dims) - {1}
+    lengths = frozenset(length for dim in dims for length in broadcast_from(dim)) - {1}
+    lengths -= {
+        dim for dim in lengths if isinstance(name := _name(dim), _Capped) and broadcast_from(name.length) <= lengths
+    }
     if len(lengths) <= 1:
         return next(iter(lengths), 1)
     # Any of the symbols may stand for 1, so the result is none of them.
     return next((dim for dim in lengths if isinstance(dim, int)), _symbol(lengths))
+
+
+def _name(dim: Dim) -> Hashable | None:
+    """Of a length that is one symbol and no more."""
+    factor, powers = _parts(dim)
+    return next(iter(powers)) if factor == 1 and powers.total() == 1 else None
 
 
 def _parts(dim: Dim) -> tuple[int, Counter[Hashable]]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from corepin.graph.rows.flow import USES_ROW_COUNT, Flow, MixingError, as_dim, holding, position, varies
-from corepin.graph.rows.sizes import Dim, broadcast_length, quotient, total, unknown
+from corepin.graph.rows.sizes import Dim, Size, broadcast_length, capped, quotient, total, unknown
 from corepin.graph.rows.step import EVERY, MICROSOFT, Step, rule
 
 _TO_THE_END = 2**31 - 1
@@ -78,6 +78,8 @@ def _slice(step: Step) -> Flow:
             raise MixingError(USES_ROW_COUNT)
         kept = _kept(dim, start, end, stride)
         lengths[axis] = unknown() if kept is None else len(kept)
+        if (start, stride) == (0, 1) and isinstance(end, Size) and isinstance(dim, int) and dim:
+            lengths[axis] = capped(end, dim)
         content = None if content is None or kept is None else np.take(content, np.array(kept, np.int64), axis)
     return Flow(data.resized(lengths).shape, content)
 
