@@ -12,11 +12,11 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 if TYPE_CHECKING:
     from corepin.datatype import DataType as DataType
+    from corepin.delegates.kernels import EngineKernel as EngineKernel
+    from corepin.delegates.kernels import PythonKernel as PythonKernel
+    from corepin.delegates.model import DelegateModel as DelegateModel
     from corepin.errors import CorepinError as CorepinError
     from corepin.errors import InvalidInputError as InvalidInputError
-    from corepin.graph.delegates.kernels import EngineKernel as EngineKernel
-    from corepin.graph.delegates.kernels import PythonKernel as PythonKernel
-    from corepin.graph.delegates.model import DelegateModel as DelegateModel
     from corepin.schedule import BackendConfig as BackendConfig
     from corepin.schedule import CpuBindMode as CpuBindMode
     from corepin.schedule import DeviceType as DeviceType
@@ -34,14 +34,14 @@ _HOMES = {
     "CorepinError": "errors",
     "CpuBindMode": "schedule",
     "DataType": "datatype",
-    "DelegateModel": "graph.delegates.model",
+    "DelegateModel": "delegates.model",
     "DeviceType": "schedule",
-    "EngineKernel": "graph.delegates.kernels",
+    "EngineKernel": "delegates.kernels",
     "ForwardType": "schedule",
     "InvalidInputError": "errors",
     "Layout": "tensor",
     "MSConfig": "schedule",
-    "PythonKernel": "graph.delegates.kernels",
+    "PythonKernel": "delegates.kernels",
     "ScheduleConfig": "schedule",
     "Session": "session",
     "Tensor": "tensor",

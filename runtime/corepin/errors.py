@@ -24,8 +24,16 @@ class BackendUnavailableError(LoadError):
     """The engine or the device is not on this machine."""
 
 
+class IneligibleError(LoadError):
+    """A backend may run too little of the model. The text continues a sentence whose subject is the backend."""
+
+
 class RunError(CorepinError):
     """A backend failed on inputs that another backend may well answer."""
+
+
+class RefusedError(RunError):
+    """The reference's own share of a split model failed, on nothing but the caller's inputs."""
 
 
 class OutOfMemoryError(CorepinError):

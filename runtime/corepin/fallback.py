@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from corepin.engines import get_engine
+from corepin.engines import is_exact
 from corepin.engines.messages import without_values
-from corepin.errors import CorepinError, InvalidInputError, RunError
+from corepin.errors import CorepinError, InvalidInputError, RefusedError, RunError
+from corepin.guard import DivertedError
 from corepin.planning.plan import Plan
-from corepin.target import DivertedError, Target
+from corepin.target import Target
 
 FAILURES_TO_BYPASS = 3
 FIRST_RETRY_SECONDS = 1.0
@@ -68,7 +69,8 @@ class Fallback:
             return Detour(plan.reference, f"{target.title} could answer this request wrongly: {error}", inexact=True)
         if isinstance(error, InvalidInputError):
             return error
-        if target == plan.reference and type(error) is RunError and get_engine(target.backend.engine).exact:
+        on_reference = target == plan.reference and type(error) is RunError and is_exact(target.backend)
+        if on_reference or isinstance(error, RefusedError):
             return InvalidInputError(f'model "{self._name}" cannot run on these inputs: {error}')
         if plan.backup is None or target in (plan.backup, plan.reference):
             return error

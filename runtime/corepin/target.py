@@ -8,16 +8,12 @@ from dataclasses import dataclass, field, replace
 from corepin.cache import Cache
 from corepin.cpu import Placement
 from corepin.datatype import Array
-from corepin.engines import Backend, LoadOptions, Network, Runner, get_engine
+from corepin.delegates.network import PartitionedNetwork
+from corepin.engines import Backend, LoadOptions, Network, Runner, get_engine, is_exact
 from corepin.errors import BackendUnavailableError, CorepinError, InvalidInputError, LoadError, RunError
-from corepin.graph.delegates.report import Partitioned
-from corepin.guard import Guard
+from corepin.guard import Guard, check_indices
 from corepin.model_file import ModelFile
 from corepin.schedule import BackendConfig, Delegate, ForwardType, Level, ScheduleConfig
-
-
-class DivertedError(CorepinError):
-    """This request needs the reference. Nothing has failed."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +24,16 @@ class Target:
     """`backend` runs the nodes that these leave."""
     python_only: bool = False
     """Keeps on `backend` the runs that users' code hands to other backends, as the reference must."""
+    busiest: Backend | None = field(default=None, compare=False)
+    """Of a model that is split: the backend that does most of the work, which is the one that responses name."""
 
     def __str__(self) -> str:
-        return str(self.backend)
+        return str(self.busiest or self.backend)
 
     @property
     def title(self) -> str:
         """For messages, in which a split model and its backup would otherwise read the same."""
-        return f"{self} with delegates" if self.delegates else str(self)
+        return f"{self.backend} with delegates" if self.delegates else str(self.backend)
 
 
 def reference_target(model: ModelFile, schedule: ScheduleConfig) -> Target:
@@ -57,11 +55,14 @@ def load_options(schedule: ScheduleConfig, placement: Placement, threads: int, c
 
 
 def load_target(model: ModelFile, target: Target, options: LoadOptions) -> Network:
-    if target.delegates:
-        # Imported here because onnx-ir is large, and a model that is not split never needs it.
-        from corepin.graph.delegates.loading import load_partitioned
+    if not target.delegates and (is_exact(target.backend) or not model.is_onnx):
+        return load_whole(model, target, options)
+    from corepin.delegates.loading import load_partitioned
 
-        return load_partitioned(model, target, options)
+    return load_partitioned(model, target, options)
+
+
+def load_whole(model: ModelFile, target: Target, options: LoadOptions) -> Network:
     engine, wanted = get_engine(target.backend.engine), target.backend.type
     if reason := engine.why_unavailable(wanted):
         raise BackendUnavailableError(f"{target} is unavailable: {reason}")
@@ -71,37 +72,27 @@ def load_target(model: ModelFile, target: Target, options: LoadOptions) -> Netwo
     return network
 
 
-def guard_for(network: Network, guard: Guard) -> Guard | None:
-    """One inexact partition is enough to need it."""
-    return None if isinstance(network, Partitioned) and network.exact else guard
-
-
-def guarded(runner: Runner, guard: Guard | None) -> Runner:
-    """For every target but the reference: diverts the requests that its engine's shortcuts could get wrong."""
+def standing_in(network: Network, runner: Runner) -> Runner:
+    """For every target but the reference, which alone may blame the caller."""
+    # Partitions have guards of their own. A native file cannot be cut, so it is guarded whole.
+    guarded = runner if isinstance(network, PartitionedNetwork) else Guard().around(runner)
 
     def run(inputs: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
-        if guard and (reason := guard.check(inputs)):
-            raise DivertedError(reason)
         try:
-            results = runner(inputs, outputs)
+            return guarded(inputs, outputs)
         except InvalidInputError:
-            # Only the reference may blame the caller. The text is dropped, since users' code may quote the request.
+            # The text is dropped, since users' code may quote the request.
             raise RunError("it refuses these inputs") from None
-        if guard and (reason := guard.check_outputs(results)):
-            raise DivertedError(reason)
-        return results
 
     return run
 
 
-def naming_bad_indices(runner: Runner, guard: Guard) -> Runner:
-    """For the reference, whose own error names a node that the caller has never heard of."""
-
+def naming_bad_indices(runner: Runner, bounds: Mapping[str, tuple[int, int]]) -> Runner:
     def run(inputs: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         try:
             return runner(inputs, outputs)
-        except InvalidInputError:
-            guard.check(inputs)
+        except CorepinError:
+            check_indices(bounds, inputs)
             raise
 
-    return run
+    return run if bounds else runner

@@ -3,9 +3,9 @@
 from importlib import import_module
 
 from corepin.engines.base import Backend, Engine, LoadOptions, Network, Runner
-from corepin.schedule import EngineName
+from corepin.schedule import EngineName, ForwardType
 
-__all__ = ["Backend", "Engine", "LoadOptions", "Network", "Runner", "engine_names", "get_engine"]
+__all__ = ["Backend", "Engine", "LoadOptions", "Network", "Runner", "engine_names", "get_engine", "is_exact"]
 
 _ADAPTERS = {
     EngineName.ONNXRUNTIME: "corepin.engines.onnxruntime",
@@ -18,6 +18,10 @@ _ADAPTERS = {
 
 def engine_names() -> list[EngineName]:
     return list(_ADAPTERS)
+
+
+def is_exact(backend: Backend) -> bool:
+    return get_engine(backend.engine).exact and backend.type is ForwardType.CPU
 
 
 def get_engine(name: EngineName) -> Engine:

@@ -99,6 +99,10 @@ class Engine(Protocol):
     def exact(self) -> bool:
         """Whether on the CPU it keeps 64-bit types, propagates NaN and refuses an index out of range."""
 
+    @property
+    def operators(self) -> frozenset[str]:
+        """What it may be given of an ONNX graph wherever it is not exact."""
+
     def version(self) -> str | None:
         """The installed version, or None, found without importing the engine."""
 

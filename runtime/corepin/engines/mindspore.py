@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from corepin.datatype import Array, DataType
+from corepin.engines import operators
 from corepin.engines.base import LoadOptions, Runner
 from corepin.engines.boundary import Boundary, is_static, observed_outputs, require_datatypes, trial_runs
 from corepin.engines.mindspore_convert import converted
@@ -90,6 +91,7 @@ class MindSporeEngine:
     forward_types = (ForwardType.CPU,)
     formats = (".ms", ".mindir", ONNX)
     exact = False
+    operators = operators.MINDSPORE_LITE
 
     def version(self) -> str | None:
         python = _interpreter()

@@ -7,6 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 from corepin.datatype import Array, DataType
+from corepin.engines import operators
 from corepin.engines.base import LoadOptions, Runner
 from corepin.engines.boundary import Boundary, is_static, observed_outputs, require_datatypes, trial_runs
 from corepin.engines.mnn_convert import converted
@@ -101,6 +102,7 @@ class MnnEngine:
     forward_types = tuple(_DEVICE_CODES)
     formats = (".mnn", ONNX)
     exact = False
+    operators = operators.MNN
 
     def version(self) -> str | None:
         try:

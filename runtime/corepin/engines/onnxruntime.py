@@ -12,6 +12,7 @@ from typing import Any
 
 from corepin.datatype import Array
 from corepin.engines import onnxruntime_devices as devices
+from corepin.engines import operators
 from corepin.engines.base import LoadOptions, Network, Runner
 from corepin.engines.heap import trim_heap
 from corepin.engines.messages import without_values
@@ -44,6 +45,7 @@ class OnnxRuntimeEngine:
     forward_types = tuple(devices.PROVIDERS)
     formats = (ONNX,)
     exact = True
+    operators = operators.ONNXRUNTIME_DEVICES
 
     def version(self) -> str | None:
         for name in ("onnxruntime-gpu", "onnxruntime"):

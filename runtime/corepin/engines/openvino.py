@@ -11,6 +11,7 @@ from importlib import metadata
 from typing import Any
 
 from corepin.datatype import Array, DataType
+from corepin.engines import operators
 from corepin.engines.base import LoadOptions, Network, Runner
 from corepin.engines.heap import trim_heap
 from corepin.engines.messages import without_values
@@ -36,6 +37,7 @@ class OpenVinoEngine:
     forward_types = tuple(_DEVICES)
     formats = (".xml", ONNX)
     exact = False
+    operators = operators.OPENVINO
 
     def version(self) -> str | None:
         return next((distribution.version for distribution in metadata.distributions(name="openvino")), None)

@@ -31,6 +31,7 @@ class PythonEngine:
     forward_types = (ForwardType.CPU,)
     formats = (".py",)
     exact = False
+    operators: frozenset[str] = frozenset()
 
     def version(self) -> str:
         return platform.python_version()

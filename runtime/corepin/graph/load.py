@@ -13,7 +13,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes import common
 
-from corepin.errors import LoadError, summarize
+from corepin.errors import LoadError, quote, summarize
 from corepin.model_file import ModelFile, read_onnx
 
 SMALL_ELEMENTS = 4096
@@ -45,6 +45,30 @@ def load_graph(model: ModelFile) -> ir.Model:
     with suppress(Exception):
         common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(graph)
     return graph
+
+
+def fed_inputs(graph: ir.Graph) -> list[ir.Value]:
+    """Old exporters list the weights among the inputs."""
+    return [value for value in graph.inputs if not value.is_initializer()]
+
+
+def read_by(node: ir.Node) -> list[ir.Value]:
+    """Its inputs, then what its bodies capture from the graph around it."""
+    captured = (value for inner in nested(node) for value in inner.inputs if value is not None)
+    return [*filter(None, node.inputs), *(value for value in captured if value.graph is node.graph)]
+
+
+def nested(node: ir.Node) -> Iterator[ir.Node]:
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield from attribute.as_graph().all_nodes()
+
+
+def describe(node: ir.Node) -> str:
+    operator = quote(node.op_type)[1:-1]
+    if node.name or not node.outputs:
+        return f"{operator} node {quote(node.name)}"
+    return f"{operator} node that makes {quote(node.outputs[0].name)}"
 
 
 def constant(value: ir.Value | None) -> NDArray[Any] | None:

@@ -14,10 +14,18 @@ from corepin.engines import Backend, Runner
 from corepin.schedule import EngineName, ForwardType
 
 Clock = Callable[[], float]
+_RANGE_IN_MEDIANS = 10
+"""A thousand normally distributed values span about this many times their median magnitude."""
+_GAP = 1e3
+"""Magnitudes above this, and this many times the next smaller one, are not ordinary."""
+_BESIDE_ZERO = 1e-2
 
 
 def difference(expected: Sequence[Array], actual: Sequence[Array]) -> float:
-    """The worst output's largest error as a share of its range; for exact types, the share of wrong elements."""
+    """The largest error of any element, as a share of its own magnitude plus the ordinary one in its output.
+
+    For exact types, it is the share of wrong elements.
+    """
     return max((_difference(want, got) for want, got in zip(expected, actual, strict=True)), default=0.0)
 
 
@@ -35,10 +43,25 @@ def _difference(expected: Array, actual: Array) -> float:
     want, got = want[finite], got[finite]
     if want.size == 0:
         return 0.0
-    # An output that is nearly constant has no range to speak of, and rounding alone would exceed it.
-    largest = np.abs(want).max()
-    scale = max(np.ptp(want), largest / 100) if np.ptp(want) else largest
-    return float(np.abs(want - got).max() / (scale or 1.0))
+    return float((np.abs(want - got) / (np.abs(want) + _ordinary_magnitude(want))).max())
+
+
+def _ordinary_magnitude(values: Array) -> float:
+    """About the range of the values, were there no outliers and no stand-ins for minus infinity among them."""
+    sizes = np.sort(np.abs(values[values != 0]))
+    if not sizes.size:
+        return _BESIDE_ZERO
+    gaps = np.flatnonzero((sizes[1:] >= _GAP) & (sizes[1:] >= _GAP * sizes[:-1]))
+    ordinary = sizes[: gaps[0] + 1] if gaps.size else sizes
+    # Probabilities are mostly near zero, and engines agree on them only to a share of the largest.
+    usual = max(_RANGE_IN_MEDIANS * ordinary[(len(ordinary) - 1) // 2], 1.0)
+    # An output that is nearly constant has no range to speak of.
+    return float(min(usual, max(np.ptp(values[np.abs(values) <= ordinary[-1]]), ordinary[-1])))
+
+
+def has_evidence(expected: Array) -> bool:
+    """Whether agreeing with it shows anything."""
+    return bool(np.isfinite(expected).any() if DataType.of(expected.dtype).is_float else expected.size)
 
 
 def clock_for(backend: Backend) -> Clock:

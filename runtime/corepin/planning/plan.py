@@ -6,13 +6,12 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from corepin.batch import BatchPlan
+from corepin.delegates.network import PartitionInfo
 from corepin.engines import Network, Runner
-from corepin.graph.delegates.report import PartitionInfo
-from corepin.guard import Guard
 from corepin.planning.samples import Recipe
 from corepin.planning.trial import Trial
 from corepin.signature import Signature
-from corepin.target import Target, guard_for, guarded, naming_bad_indices
+from corepin.target import Target, naming_bad_indices, standing_in
 
 _SECONDS_PER_THREAD = 0.5e-3
 """With less work than this, a thread costs more to wake for each operator than it saves."""
@@ -31,7 +30,8 @@ class Plan:
     fallback_reason: str | None
     """Set where the backend that was asked for cannot serve, and the backup stands in as the primary."""
     trials: tuple[Trial, ...]
-    guard: Guard
+    index_bounds: dict[str, tuple[int, int]]
+    """What the reference accepts for each input that indexes a table directly."""
     batching: BatchPlan
     run_seconds: float | None
     """One typical request on one core of the reference."""
@@ -61,7 +61,12 @@ class Plan:
             "pads_lengths": self.batching.padding is not None,
             "partitions": [asdict(each) for each in self.partitions(target)],
             "race": [
-                {"backend": str(each.target), "seconds": each.seconds, "error": each.error, "problem": each.problem}
+                {
+                    "backend": str(each.target.backend),
+                    "seconds": each.seconds,
+                    "error": each.error,
+                    "problem": each.problem,
+                }
                 for each in self.trials
             ],
         }
@@ -71,6 +76,5 @@ class Plan:
         return max(1, min(int((self.run_seconds or 0.0) / _SECONDS_PER_THREAD), cores, _MOST_THREADS))
 
     def guarded(self, target: Target, network: Network, runner: Runner) -> Runner:
-        if target != self.reference:
-            return guarded(runner, guard_for(network, self.guard))
-        return naming_bad_indices(runner, self.guard) if self.guard.index_bounds else runner
+        checked = runner if target == self.reference else standing_in(network, runner)
+        return naming_bad_indices(checked, self.index_bounds)

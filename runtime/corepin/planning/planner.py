@@ -8,15 +8,15 @@ from dataclasses import dataclass, field, replace
 
 from corepin.cache import Cache, digest_files
 from corepin.engines import Backend, LoadOptions, engine_names, get_engine
-from corepin.errors import BackendUnavailableError, ConfigError, CorepinError
+from corepin.errors import BackendUnavailableError, ConfigError
 from corepin.model_file import ModelFile
 from corepin.planning import rules
 from corepin.planning.memory import Memory
 from corepin.planning.plan import Plan
 from corepin.planning.study import Study, study_model
 from corepin.planning.survey import NO_ANSWER, machine_identity, survey
-from corepin.planning.trial import Trial, call_for, rematch, seconds_per_row, try_target
-from corepin.schedule import Delegate, EngineName, ForwardType, ScheduleConfig
+from corepin.planning.trial import Trial, rematch, seconds_per_row, try_target
+from corepin.schedule import EngineName, ForwardType, ScheduleConfig
 from corepin.settings import ModelSettings
 from corepin.target import Target, reference_target
 
@@ -69,8 +69,7 @@ def make_plan(
 def named_trials_seconds(schedule: ScheduleConfig, model_bytes: int) -> float:
     """What a caller's time limit on `make_plan` must add for the backends that the schedule names."""
     named_backup = schedule.backup_type not in (*_REFERENCE_AS_BACKUP, ForwardType.NONE)
-    # One that is refused may be tried twice more: to find the operators that it lacks, and split.
-    trials = (0 if rules.is_open(schedule) else 3) + named_backup
+    trials = (not rules.is_open(schedule)) + named_backup
     return trials * _NAMED_TRIAL_SECONDS * _size_factor(model_bytes)
 
 
@@ -121,10 +120,7 @@ class _Contest:
             chosen, why = self._race(baseline)
         else:
             chosen, why = self._named(schedule)
-        refusing = [trial.target for trial in self.trials if trial.refused]
         backup, no_backup = self._backup()
-        if not chosen and refusing and backup:
-            chosen, why = self._split(refusing[0], backup, why)
         if not chosen and backup is None:
             raise BackendUnavailableError(f"{why}; {no_backup}")
         return Plan(
@@ -135,7 +131,7 @@ class _Contest:
             why=why,
             fallback_reason=None if chosen else why,
             trials=tuple(self.trials),
-            guard=study.guard,
+            index_bounds=study.index_bounds,
             batching=study.batching,
             run_seconds=study.seconds[0] if study.seconds else None,
             recipe=study.recipe,
@@ -184,8 +180,6 @@ class _Contest:
     def _why_no_race(self, candidates: list[Target]) -> str | None:
         if not candidates:
             return "the only backend for this model"
-        if self.study.guard.unsafe:
-            return f"only the reference is exact for this model: {self.study.guard.unsafe}"
         if not self.effort.probe:
             return f"another backend {_UNPROBED}"
         if not self.study.cases:
@@ -213,35 +207,11 @@ class _Contest:
             return known
         if absent:
             return Trial(target, problem=f"is unavailable: {absent}")
-        if self.study.guard.unsafe and target.backend != self.reference.backend:
-            return Trial(target, problem=f"could answer wrongly: {self.study.guard.unsafe}")
         if not self.effort.probe:
             return Trial(target, problem=_UNPROBED)
         tolerance = rules.tolerance_for(schedule, self.tolerance)
         timeout = _NAMED_TRIAL_SECONDS * self._size_factor()
         return try_target(self.model, target, self.study, self.options, tolerance, timeout)
-
-    def _split(self, wanted: Target, backup: Target, why: str) -> tuple[list[Trial], str]:
-        """`wanted` with the operators that it lacks handed to the backup, if that beats the backup alone."""
-        if not self.model.is_onnx or wanted.backend == backup.backend:
-            return [], why
-        from corepin.graph.delegates.automatic import lacking_operators
-
-        timeout = _NAMED_TRIAL_SECONDS * self._size_factor()
-        try:
-            lacking = call_for(wanted, lacking_operators, self.model, wanted, self.options, timeout=timeout)
-        except CorepinError:
-            lacking = ()
-        if not lacking:
-            return [], why
-        handed = Delegate(engine=backup.backend.engine, ops=lacking, type=backup.backend.type)
-        trial = self._verify(replace(wanted, delegates=(*wanted.delegates, handed)), self.schedule, None)
-        alone = next(each for each in self.trials if each.target == backup)
-        self.trials.append(trial)
-        split = f"with {', '.join(lacking)} on {backup}"
-        if rules.fastest([trial], alone) is alone:
-            return [], f"{why}; {split} it {trial.problem or 'is not clearly faster than the backup alone'}"
-        return [trial], f"{split} it is verified, and {(alone.seconds or 0) / (trial.seconds or 1):.2f} times as fast"
 
     def _backup(self) -> tuple[Target | None, str]:
         wanted = self.schedule.backup_type

@@ -14,10 +14,10 @@ import numpy as np
 from corepin.batch import Inputs
 from corepin.datatype import Array, DataType, as_bytes_array
 from corepin.errors import ConfigError, InvalidInputError, summarize
-from corepin.guard import Guard
 from corepin.signature import Signature, TensorSpec
 
-Style = Literal["normal", "ties", "zeros", "large"]
+Style = Literal["normal", "ties", "zeros", "large", "small"]
+_SCALES = {"large": 100, "small": 1e-4}
 _WORDS = np.array([b"the quick brown fox", b"a", b"Model Serving 101", b"stays in its lane"], dtype=object)
 
 
@@ -37,6 +37,7 @@ class Recipe:
             replace(self, style="ties", seed=2),
             replace(self, style="zeros", seed=3),
             replace(self, style="large", seed=4),
+            replace(self, style="small", seed=8),
             replace(self, rows=3, length=max(1, self.length // 4), side=max(1, self.side * 2 // 7), seed=5),
             replace(self, length=self.length * 4, seed=6),
         ]
@@ -52,18 +53,6 @@ def is_mask(spec: TensorSpec) -> bool:
 def generate(signature: Signature, bounds: Mapping[str, tuple[int, int]], recipe: Recipe) -> dict[str, Array]:
     rng = np.random.default_rng(recipe.seed)
     return {spec.name: _values(spec, bounds.get(spec.name), recipe, rng) for spec in signature.inputs}
-
-
-def fit_to_guard(inputs: Inputs, guard: Guard) -> dict[str, Array]:
-    """Cut and clipped to the shapes and integers that an inexact backend may be given."""
-    fitted = {}
-    for name, array in inputs.items():
-        if name in guard.max_shapes:
-            array = array[tuple(map(slice, guard.max_shapes[name]))]
-        if name in guard.integer_ranges:
-            array = np.clip(array, *guard.integer_ranges[name])
-        fitted[name] = np.array(array, order="C")
-    return fitted
 
 
 def _shape(spec: TensorSpec, recipe: Recipe) -> tuple[int, ...]:
@@ -90,7 +79,7 @@ def _values(spec: TensorSpec, bounds: tuple[int, int] | None, recipe: Recipe, rn
         values = np.zeros(shape)
     elif datatype.is_float:
         values = rng.integers(-1, 2, shape) if style == "ties" else rng.standard_normal(shape, np.float32)
-        values = values * 100 if style == "large" else values
+        values = values * _SCALES.get(style, 1)
     elif datatype is DataType.BOOL:
         values = rng.integers(0, 2, shape)
     else:

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from corepin.batch import BatchPlan, Inputs
 from corepin.datatype import Array
+from corepin.delegates.network import PartitionedNetwork, PartitionInfo
 from corepin.engines import Backend, LoadOptions, Network, Runner
 from corepin.engines.base import Declaring
 from corepin.errors import ConfigError, CorepinError, LoadError
-from corepin.graph.delegates.report import Partitioned, PartitionInfo, timed_partitions
-from corepin.guard import Guard
 from corepin.model_file import ModelFile
 from corepin.planning.batching import Proof, plan_batching, prove, unprobed
 from corepin.planning.measure import best_seconds, clock_for
 from corepin.planning.memory import Memory
-from corepin.planning.samples import FIRST_GUESSES, Recipe, fit_to_guard, generate, load_samples, repeat_rows
-from corepin.planning.shape_limits import ShapeProbe
+from corepin.planning.samples import FIRST_GUESSES, Recipe, generate, load_samples, repeat_rows
 from corepin.planning.subject import Subject
 from corepin.schedule import Delegate
 from corepin.settings import ModelSettings
@@ -27,7 +25,7 @@ from corepin.signature import Signature
 from corepin.target import Target, load_target
 
 if TYPE_CHECKING:
-    from corepin.graph.delegates.analysis import UserKernels
+    from corepin.delegates.analysis import UserKernels
 
 _MAX_USER_CASES = 16
 _CASE_SECONDS = 2.0
@@ -37,8 +35,8 @@ _NOT_RETRY_SAFE = "a batch that fails is run again in parts, and the model does 
 
 @dataclass(frozen=True)
 class _Analysis:
-    guard: Guard
     proof: Proof
+    index_bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
     nodes: int = 0
 
 
@@ -55,7 +53,7 @@ class Case:
 class Study:
     reference: Target
     signature: Signature
-    guard: Guard
+    index_bounds: dict[str, tuple[int, int]]
     batching: BatchPlan
     retry_safe: bool = True
     cases: tuple[Case, ...] = ()
@@ -81,19 +79,19 @@ def study_model(
     reference, network, kernels = _load_reference(model, reference, options, delegates)
     signature = network.signature
     analysis = _analyze(model, network, settings, options, kernels)
-    guard, apart, reason, nodes = analysis.guard, analysis.proof.apart, analysis.proof.reason, analysis.nodes
+    bounds, apart, reason, nodes = analysis.index_bounds, analysis.proof.apart, analysis.proof.reason, analysis.nodes
     if kernels and kernels.may_mix_rows:
         apart, reason = False, kernels.may_mix_rows
     retry_safe = network.retry_safe if isinstance(network, Declaring) else True
     if apart and not retry_safe:
         apart, reason = False, _NOT_RETRY_SAFE
-    study = Study(reference, signature, guard, unprobed(settings.batching, reason), retry_safe, nodes=nodes)
+    study = Study(reference, signature, bounds, unprobed(settings.batching, reason), retry_safe, nodes=nodes)
     whole = (PartitionInfo(str(reference), nodes),)
-    study = replace(study, partitions=network.partitions() if isinstance(network, Partitioned) else whole)
+    study = replace(study, partitions=network.partitions() if isinstance(network, PartitionedNetwork) else whole)
     if not probe or not retry_safe:
         return replace(study, batching=unprobed(settings.batching, "it could not be probed" if apart else reason))
     runner = network.open_lane()
-    make = partial(generate, signature, guard.index_bounds)
+    make = partial(generate, signature, bounds)
     if path := settings.verification.samples:
         samples = load_samples(path, signature)
         try:
@@ -106,35 +104,26 @@ def study_model(
         if recipe is None:
             why = "no valid input could be generated to probe it; add a samples.npz" if apart else reason
             return replace(study, batching=unprobed(settings.batching, why))
-        trying = []
-        for inputs in map(make, (recipe, *recipe.variations())):
-            trying += [inputs] if guard.unsafe or guard.admits(inputs) else [inputs, fit_to_guard(inputs, guard)]
+        trying = list(map(make, (recipe, *recipe.variations())))
     cases = _answered(runner, signature, trying)
     typical, clock = cases[0].inputs, clock_for(reference.backend)
     others = [case.inputs for case in cases[1:] if _row_shapes(case.inputs) == _row_shapes(typical)][:3]
     subject = Subject(runner, signature, clock, typical, recipe or Recipe(), make, others)
     batching = plan_batching(subject, settings.batching, replace(analysis.proof, apart=apart, reason=reason))
-    if model.is_onnx and not guard.unsafe:
-        guard = ShapeProbe(runner, signature, typical).limit(guard)
-    # Every backend must be timed on the same input, so on one that they may all be given.
-    cases.sort(key=lambda case: not guard.admits(case.inputs))
-    typical = cases[0].inputs
     size = sum(array.nbytes for array in typical.values()) or 1
     rows = min(_TIMED_BATCH_ROWS, batching.max_rows, batching.max_bytes // size) if batching.speeds_up else 1
     batched = _answered(runner, signature, [repeat_rows(typical, rows)]) if rows > 1 and apart else []
     timed_rows = (1, rows) if batched else (1,)
     seconds = time_typical(runner, signature, typical, timed_rows, reference)
-    study = replace(
-        study, guard=guard, batching=batching, cases=(*cases, *batched), recipe=recipe, timed_rows=timed_rows
-    )
+    study = replace(study, batching=batching, cases=(*cases, *batched), recipe=recipe, timed_rows=timed_rows)
     return replace(study, seconds=seconds, partitions=time_partitions(network, runner, study, reference, seconds[0]))
 
 
 def time_partitions(
     network: Network, runner: Runner, study: Study, target: Target, whole_seconds: float
 ) -> tuple[PartitionInfo, ...]:
-    if isinstance(network, Partitioned):
-        return timed_partitions(network, partial(runner, study.cases[0].inputs, study.signature.output_names))
+    if isinstance(network, PartitionedNetwork):
+        return network.partitions(partial(runner, study.cases[0].inputs, study.signature.output_names))
     return (PartitionInfo(str(target), study.nodes, whole_seconds),)
 
 
@@ -159,7 +148,7 @@ def _load_reference(
     code = tuple(delegate for delegate in delegates if delegate.python)
     if not code or not model.is_onnx:
         return plain, load_target(model, plain, options), None
-    from corepin.graph.delegates.analysis import examine_kernels
+    from corepin.delegates.analysis import examine_kernels
 
     try:
         network = load_target(model, plain, options)
@@ -178,27 +167,25 @@ def _analyze(
 ) -> _Analysis:
     if not model.is_onnx:
         if not isinstance(network, Declaring):
-            return _Analysis(
-                Guard(), Proof(False, f"only ONNX graphs can be analysed, and this is a {model.format} file")
-            )
+            return _Analysis(Proof(False, f"only ONNX graphs can be analysed, and this is a {model.format} file"))
         apart = network.keeps_rows_apart
         reason = f"the model {'declares' if apart else 'does not declare'} that it keeps rows apart"
-        return _Analysis(Guard(), Proof(apart, reason))
-    rewritten = kernels.graph if kernels and isinstance(network, Partitioned) else None
+        return _Analysis(Proof(apart, reason))
+    rewritten = kernels.graph if kernels and isinstance(network, PartitionedNetwork) else None
     key = (model.digest, options.save_tensors, settings.batching)
     if rewritten is None and (known := _ANALYSES.recall(options.cache, key)):
         return known
     # Imported here because onnx-ir is large, and a worker that only serves never needs it.
-    from corepin.graph.hazards import find_hazards
+    from corepin.graph.indices import index_bounds
     from corepin.graph.load import load_graph
 
     try:
         graph = load_graph(model) if rewritten is None else rewritten
     except Exception as error:
         reason = f"its graph could not be analysed ({type(error).__name__})"
-        return _Analysis(Guard(unsafe=reason), Proof(False, reason))
+        return _Analysis(Proof(False, reason))
     proof = prove(graph, options.save_tensors, settings.batching)
-    found = _Analysis(find_hazards(graph, options.save_tensors), proof, len(graph.graph))
+    found = _Analysis(proof, index_bounds(graph.graph), len(graph.graph))
     if rewritten is None:
         _ANALYSES.keep(options.cache, key, found)
     return found
@@ -208,7 +195,7 @@ def _answered(runner: Runner, signature: Signature, trying: list[Inputs]) -> lis
     cases: list[Case] = []
     start = time.process_time()
     for inputs in trying:
-        if len(cases) >= 5 and time.process_time() - start > _CASE_SECONDS:
+        if len(cases) >= 6 and time.process_time() - start > _CASE_SECONDS:
             break
         try:
             cases.append(Case(inputs, runner(inputs, signature.output_names)))

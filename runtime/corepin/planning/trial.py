@@ -8,15 +8,16 @@ from dataclasses import dataclass, replace
 from statistics import fmean, median
 from typing import TypeVar
 
+from corepin.delegates.network import PartitionedNetwork, PartitionInfo
 from corepin.engines import LoadOptions
-from corepin.errors import BackendUnavailableError, CorepinError, LoadError
-from corepin.graph.delegates.report import PartitionInfo
+from corepin.errors import CorepinError, IneligibleError, quote
+from corepin.guard import DivertedError
 from corepin.isolation import TimedOutError, call_isolated, outcome
 from corepin.model_file import ModelFile
-from corepin.planning.measure import difference
+from corepin.planning.measure import difference, has_evidence
 from corepin.planning.study import Study, time_partitions, time_typical
 from corepin.schedule import DelegateObject
-from corepin.target import DivertedError, Target, guard_for, load_target
+from corepin.target import Target, load_target, standing_in
 
 T = TypeVar("T")
 _NICE = 10
@@ -30,14 +31,12 @@ class Trial:
     seconds: float | None = None
     """Per row of the typical input on one core, averaged over running it alone and in a batch."""
     error: float | None = None
-    """The largest difference from the reference, as a share of the output's range."""
+    """The largest `difference` from the reference."""
     problem: str | None = None
     """Why it may not serve."""
     settled: bool = True
     """False where another try could well end differently."""
     partitions: tuple[PartitionInfo, ...] = ()
-    refused: bool = False
-    """The backend is here, and would not load the model."""
 
 
 def seconds_per_row(study: Study, seconds: tuple[float, ...]) -> float:
@@ -48,15 +47,16 @@ def try_target(
     model: ModelFile, target: Target, study: Study, options: LoadOptions, tolerance: float, timeout: float
 ) -> Trial:
     """Runs in a child process at low priority: a candidate that crashes or hangs just loses."""
-    if not any(target.delegates or study.guard.admits(case.inputs) for case in study.cases):
+    if not study.cases:
         return Trial(target, problem=_NO_CASES)
     try:
         return call_for(target, _try, model, target, study, options, tolerance, timeout=timeout)
     except TimedOutError as error:
         return Trial(target, problem=str(error), settled=False)
+    except IneligibleError as error:
+        return Trial(target, problem=str(error))
     except CorepinError as error:
-        refused = isinstance(error, LoadError) and not isinstance(error, BackendUnavailableError)
-        return Trial(target, problem=f"failed: {error}", refused=refused)
+        return Trial(target, problem=f"failed: {error}")
 
 
 def rematch(
@@ -81,27 +81,31 @@ def call_for(target: Target, function: Callable[..., T], *args: object, timeout:
 
 def _try(model: ModelFile, target: Target, study: Study, options: LoadOptions, tolerance: float) -> Trial:
     network = load_target(model, target, options)
-    if guard_for(network, study.guard):
-        study = replace(study, cases=tuple(case for case in study.cases if study.guard.admits(case.inputs)))
-    if not study.cases:
-        return Trial(target, problem=f"could answer wrongly: {study.guard.unsafe}" if study.guard.unsafe else _NO_CASES)
-    runner = network.open_lane()
-    worst = 0.0
+    if isinstance(network, PartitionedNetwork):
+        target = replace(target, busiest=network.division.busiest(target.backend))
+    runner, names = standing_in(network, network.open_lane()), study.signature.output_names
+    worst, answered, diverted = 0.0, [], ""
     # The first case runs again at the end, since engines that resize in place can go wrong on the way back.
     for case in (*study.cases, study.cases[0]):
         try:
-            answer = runner(case.inputs, study.signature.output_names)
-        except DivertedError:
+            worst = max(worst, difference(case.expected, runner(case.inputs, names)))
+        except DivertedError as error:
+            diverted = str(error)
             continue
-        if study.guard.check_outputs(answer) is None or study.guard.check_outputs(case.expected) is None:
-            worst = max(worst, difference(case.expected, answer))
+        answered.append(case)
         if math.isinf(worst):
             return Trial(target, problem="disagrees with the reference on a shape, a NaN or an infinity")
         if worst > tolerance:
-            problem = f"differs from the reference by {worst:.1e} of the output's range; the limit is {tolerance:.1e}"
+            problem = f"differs from the reference by {worst:.1e}; the limit is {tolerance:.1e}"
             return Trial(target, error=worst, problem=problem)
-    seconds = time_typical(runner, study.signature, study.cases[0].inputs, study.timed_rows, target)
-    partitions = time_partitions(network, runner, study, target, seconds[0])
+    if not answered:
+        return Trial(target, problem=f"cannot be verified, as it may be given none of the inputs tried: {diverted}")
+    for index, name in enumerate(names):
+        if not any(has_evidence(case.expected[index]) for case in answered):
+            return Trial(target, problem=f"cannot be verified: {quote(name)} had no finite value; add a samples.npz")
+    timed = replace(study, cases=tuple(answered))
+    seconds = time_typical(runner, study.signature, answered[0].inputs, study.timed_rows, target)
+    partitions = time_partitions(network, runner, timed, target, seconds[0])
     return Trial(target, seconds_per_row(study, seconds), worst, partitions=partitions)
 
 

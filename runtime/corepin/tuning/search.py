@@ -167,14 +167,11 @@ class _Search:
 
     def _run(self, variant: Variant, threads: int, answer: bool) -> tuple[Answers, list[choice.Speed]]:
         task = self._task
-        model, study = self._found.files[variant.weights]
-        guard = None if variant.engine is REFERENCE.engine else study.guard
-        if guard and guard.unsafe:
-            raise LoadError(f"it could answer wrongly: {guard.unsafe}")
+        model, _ = self._found.files[variant.weights]
         schedule = variant.schedule(task.schedule).with_changes(num_threads=threads, lanes=None)
         batches = self._found.files[Weights.ORIGINAL][1].batching.enabled
         max_batch = (task.settings.batching.max_batch_size or _MAX_BATCH) if batches else 1
-        setup = Setup(model, schedule, task.machine, guard, self._cache)
+        setup = Setup(model, schedule, task.machine, self._cache)
         sweep = Sweep(max_batch, task.seconds, task.limits.p99_ms)
         return call_isolated(answer_and_time, setup, self._checking, sweep, answer, timeout=STEP_TIMEOUT)
 

@@ -17,10 +17,9 @@ from corepin.cache import Cache
 from corepin.cpu import Machine, call_pinned, fit_lanes, place
 from corepin.datatype import Array
 from corepin.engines import Backend, Runner
-from corepin.guard import Guard
 from corepin.model_file import ModelFile
 from corepin.schedule import ScheduleConfig
-from corepin.target import Target, guarded, load_options, load_target
+from corepin.target import Target, load_options, load_target
 from corepin.tuning.choice import NOISE, Speed
 
 T = TypeVar("T")
@@ -34,7 +33,6 @@ class Setup:
     schedule: ScheduleConfig
     """Names the engine and the threads."""
     machine: Machine
-    guard: Guard | None
     cache: Cache
 
 
@@ -73,7 +71,7 @@ class _Lanes:
         target = Target(Backend(schedule.engine, schedule.type), schedule.backend_config)
         network = call_pinned(placement.lanes[0], lambda: load_target(setup.model, target, options))
         self._threads, self._cores, self._outputs = demand.num_threads, placement.lanes, network.signature.output_names
-        self._runners = [guarded(call_pinned(cores, network.open_lane), setup.guard) for cores in self._cores]
+        self._runners = [call_pinned(cores, network.open_lane) for cores in self._cores]
 
     def answer(self, samples: Sequence[Inputs]) -> list[list[Array]]:
         count = len(self._runners)

@@ -108,5 +108,6 @@ def _as_text(report: dict[str, Any]) -> str:
         lines.append("partitions:")
         for part in report["partitions"]:
             spent = f", {part['seconds'] * 1e3:.3f} ms" if part["seconds"] else ""
-            lines.append(f"  {part['backend']:<20} {part['nodes']} node(s){spent}")
+            reason = f": {part['reason']}" if part["reason"] else ""
+            lines.append(f"  {part['backend']:<20} {part['nodes']} node(s){spent}{reason}")
     return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)

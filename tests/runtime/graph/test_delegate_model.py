@@ -3,9 +3,9 @@ import pytest
 
 from corepin import DelegateModel, EngineKernel, PythonKernel, TensorSpec
 from corepin.cache import Cache
+from corepin.delegates.network import Step, steps_for
+from corepin.delegates.wiring import Wiring
 from corepin.errors import ConfigError
-from corepin.graph.delegates.network import Step, steps_for
-from corepin.graph.delegates.wiring import Wiring
 from corepin.model_file import open_model
 from corepin.signature import Signature
 from tests.support.graphs import save

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from corepin.delegates.report import Partitioned
 
 from corepin import EngineKernel, InvalidInputError, PythonKernel, ScheduleConfig, Session, TensorSpec
 from corepin.engines import LoadOptions
 from corepin.errors import BackendUnavailableError, LoadError, RunError
-from corepin.graph.delegates.report import Partitioned
 from corepin.model_file import open_model
 from corepin.planning import rules
 from corepin.target import load_target

@@ -106,7 +106,7 @@ async def example_request(router: Router, name: str) -> dict[str, Any]:
         return shipped
     session = await router.session(name, "")
     plan = session.plan
-    arrays = generate(session.signature, plan.guard.index_bounds, plan.recipe or Recipe())
+    arrays = generate(session.signature, plan.index_bounds, plan.recipe or Recipe())
     inputs = []
     for spec in session.signature.inputs:
         flat = arrays[spec.name].ravel()

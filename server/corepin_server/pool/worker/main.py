@@ -16,15 +16,16 @@ from typing import Any
 
 from corepin.batch import Inputs
 from corepin.cpu import pin_thread, thread_ids
+from corepin.delegates.network import PartitionedNetwork
 from corepin.engines import Network, Runner
 from corepin.engines.base import Widening
 from corepin.engines.heap import keep_heap, trim_heap
 from corepin.errors import CorepinError, LoadError
-from corepin.graph.delegates.report import Partitioned
+from corepin.guard import DivertedError
 from corepin.isolation import outcome
 from corepin.planning.samples import generate, load_samples
 from corepin.schedule import ForwardType
-from corepin.target import DivertedError, load_options, load_target
+from corepin.target import load_options, load_target
 from corepin_server.pool.boundary import WorkerSpec
 from corepin_server.pool.transport.messages import send_object
 from corepin_server.pool.worker.inference import Inference
@@ -111,7 +112,7 @@ class _Worker:
         if self._spec.wide_threads:
             runner = self._wide.beside(runner)
         try:
-            totals = self._network.partition_seconds if isinstance(self._network, Partitioned) else tuple
+            totals = self._network.partition_seconds if isinstance(self._network, PartitionedNetwork) else tuple
             self._inbox.serve(Inference(self._spec, runner), totals)
         except BaseException:
             traceback.print_exc()
@@ -149,5 +150,5 @@ class _Worker:
     def _own_warmup(self) -> list[Inputs]:
         plan = self._spec.plan
         if plan.recipe:
-            return [generate(plan.signature, plan.guard.index_bounds, plan.recipe)]
+            return [generate(plan.signature, plan.index_bounds, plan.recipe)]
         return load_samples(self._spec.samples, plan.signature)[:1] if self._spec.samples else []

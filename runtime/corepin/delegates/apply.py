@@ -8,11 +8,11 @@ from typing import Any
 
 import onnx
 
+from corepin.delegates.kernels import EngineKernel, locate
+from corepin.delegates.model import DelegateModel
+from corepin.delegates.wiring import Wiring
 from corepin.engines.python_folder import ModelFolder
 from corepin.errors import LoadError, near_match, quote, summarize
-from corepin.graph.delegates.kernels import EngineKernel, locate
-from corepin.graph.delegates.model import DelegateModel
-from corepin.graph.delegates.wiring import Wiring
 from corepin.schedule import Delegate, DelegateFile, DelegateObject
 
 

@@ -53,7 +53,17 @@ class EngineKernel:
 Kernel = PythonKernel | Backend
 
 
-def kernel_runner(kernel: PythonKernel, signature: Signature) -> Runner:
+@dataclass(frozen=True)
+class KernelNetwork:
+    kernel: PythonKernel
+    signature: Signature
+    ran_on = ForwardType.CPU
+
+    def open_lane(self) -> Runner:
+        return _runner(self.kernel, self.signature)
+
+
+def _runner(kernel: PythonKernel, signature: Signature) -> Runner:
     input_names, specs = signature.input_names, signature.outputs
     places = {spec.name: place for place, spec in enumerate(specs)}
 

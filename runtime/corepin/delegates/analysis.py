@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from corepin.delegates.apply import apply_delegates
+from corepin.delegates.kernels import PythonKernel
+from corepin.delegates.model import KERNEL_DOMAIN, KERNEL_OPERATOR
+from corepin.delegates.parts import Part, divide
+from corepin.delegates.wiring import Wiring
 from corepin.engines import Backend, LoadOptions
 from corepin.errors import quote
-from corepin.graph.delegates.apply import apply_delegates
-from corepin.graph.delegates.kernels import PythonKernel
-from corepin.graph.delegates.model import KERNEL_DOMAIN, KERNEL_OPERATOR
-from corepin.graph.delegates.parts import Part, divide
-from corepin.graph.delegates.wiring import Wiring
 from corepin.graph.rows.flow import Flow, MixingError
 from corepin.graph.rows.sizes import ROWS, unknown
 from corepin.graph.rows.step import EVERY, Step, rule
@@ -33,7 +33,7 @@ def examine_kernels(model: ModelFile, target: Target, options: LoadOptions) -> U
     wiring = Wiring(model, options.save_tensors, options.cache)
     edited = apply_delegates(wiring, target.delegates, model.path.parent)
     reason = None
-    for part in divide(wiring, edited, target.backend):
+    for part in divide(wiring, edited, target.backend, python_only=True)[0]:
         if isinstance(part.kernel, PythonKernel):
             if not part.kernel.keeps_rows_apart and not reason:
                 made = quote(part.outputs[0].name)

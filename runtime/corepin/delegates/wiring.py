@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from corepin.cache import Cache
 from corepin.datatype import DataType
 from corepin.errors import LoadError
-from corepin.graph.load import constant_tensor, load_graph
+from corepin.graph.load import constant_tensor, fed_inputs, load_graph, read_by
 from corepin.graph.onnx_file import check_saved_names, declared_signature, engine_ready
 from corepin.model_file import ModelFile
 from corepin.signature import TensorSpec
@@ -27,8 +27,8 @@ class Wiring:
         graph = self.model.graph
         self.places = {node: place for place, node in enumerate(graph)}
         self.operators = [node for node in graph if not is_constant_node(node)]
-        fed = [value for value in graph.inputs if not value.is_initializer()]
-        named = {str(value.name): value for value in (*fed, *(value for node in graph for value in made_by(node)))}
+        made = (value for node in graph for value in made_by(node))
+        named = {str(value.name): value for value in (*fed_inputs(graph), *made)}
         check_saved_names(save_tensors, named)
         self.served = list(dict.fromkeys([*graph.outputs, *(named[name] for name in save_tensors)]))
         self._last_read = {value: place for node, place in self.places.items() for value in read_by(node)}
@@ -52,18 +52,6 @@ def is_constant_node(node: ir.Node) -> bool:
 
 def made_by(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.outputs if value.name]
-
-
-def read_by(node: ir.Node) -> list[ir.Value]:
-    """Its inputs, then what its bodies capture from the graph around it."""
-    captured = (value for inner in nested(node) for value in inner.inputs if value is not None)
-    return [*filter(None, node.inputs), *(value for value in captured if value.graph is node.graph)]
-
-
-def nested(node: ir.Node) -> Iterator[ir.Node]:
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            yield from attribute.as_graph().all_nodes()
 
 
 def spec_of(value: ir.Value) -> TensorSpec | None:

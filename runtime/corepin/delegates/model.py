@@ -9,9 +9,9 @@ from typing import Any
 import onnx_ir as ir
 
 from corepin.datatype import Array
+from corepin.delegates.kernels import EngineKernel, Kernel, PythonKernel
+from corepin.delegates.wiring import Wiring
 from corepin.errors import ConfigError, quote
-from corepin.graph.delegates.kernels import EngineKernel, Kernel, PythonKernel
-from corepin.graph.delegates.wiring import Wiring
 from corepin.graph.load import constant_tensor
 from corepin.signature import TensorSpec
 
