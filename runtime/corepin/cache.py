@@ -1,8 +1,12 @@
-"""A disposable store for what is slow to make: conversions, verdicts and staged copies."""
+"""A disposable store for what is slow to make: conversions, verdicts and staged copies.
+
+An entry is found only by the code that made it, so no key needs a version of corepin. Downloads are not entries.
+"""
 
 from __future__ import annotations
 
 import fcntl
+import functools
 import hashlib
 import os
 import shutil
@@ -24,6 +28,10 @@ _SCRATCH = "scratch"
 _LARGE_BYTES = 2**20
 _IN_USE_SECONDS = 1200.0
 """Longer than any load takes, so that nothing is removed from under one."""
+_OTHER_CODE_SECONDS = 7 * 24 * 3600.0
+"""Two releases may share a cache, and an upgrade may be rolled back."""
+_SHAPING_LIBRARIES = ("numpy", "onnx", "onnx-ir")
+"""An engine's version belongs in the keys of that engine's entries."""
 KEPT_BYTES = 4 * 2**30
 
 
@@ -102,6 +110,7 @@ class Cache:
                 shutil.rmtree(entry, ignore_errors=True)
                 draft.rename(entry)
         with suppress(OSError):
+            _remove_other_code(root)
             if _size(entry) > _LARGE_BYTES:
                 _prune(root)
         return entry
@@ -115,10 +124,15 @@ def _prune(root: Path) -> None:
     _remove_abandoned([entry for entry, total in zip(entries, totals, strict=True) if total > KEPT_BYTES])
 
 
-def _remove_abandoned(folders: Iterable[Path]) -> None:
+def _remove_other_code(root: Path) -> None:
+    others = [path for path in root.glob("*/*") if not path.name.startswith(_code())]
+    _remove_abandoned([path for path in others if os.path.exists(path / _SEAL)], _OTHER_CODE_SECONDS)
+
+
+def _remove_abandoned(folders: Iterable[Path], idle_seconds: float = _IN_USE_SECONDS) -> None:
     for folder in folders:
         with suppress(OSError):
-            if time.time() - folder.stat().st_mtime > _IN_USE_SECONDS:
+            if time.time() - folder.stat().st_mtime > idle_seconds:
                 shutil.rmtree(folder)
 
 
@@ -140,4 +154,28 @@ def _checksum(entry: Path) -> bytes:
 
 
 def _name(key: object) -> str:
-    return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    return f"{_code()}-{_digest(key)[:32]}"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
+@functools.cache
+def _code() -> str:
+    from importlib import metadata
+
+    versions = [next((each.version for each in metadata.distributions(name=name)), None) for name in _SHAPING_LIBRARIES]
+    return _digest((_SOURCE, versions))[:16]
+
+
+def _digest_source(package: Path) -> str:
+    files: list[Path] = []
+    for folder, children, names in os.walk(package):
+        children[:] = sorted(set(children) - {"__pycache__"})
+        files += [Path(folder, name) for name in sorted(names) if not name.startswith(".")]
+    return _digest(([os.path.relpath(file, package) for file in files], digest_files(files)))
+
+
+# Read at import: a process that outlives an upgrade must not file its findings under the new code.
+_SOURCE = _digest_source(Path(__file__).parent)

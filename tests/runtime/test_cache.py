@@ -1,10 +1,16 @@
 import os
+import shutil
+import subprocess
+import sys
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+import corepin
 from corepin.cache import Cache
 from corepin.errors import LoadError
 
@@ -116,3 +122,47 @@ def test_scratch_needs_room_and_clears_what_a_killed_process_left(tmp_path):
     assert Cache(tmp_path).scratch(2**62) is None
     with Cache(tmp_path).scratch(1) as folder:
         assert list(map(str, left.parent.iterdir())) == [folder]
+
+
+def install(folder):
+    shutil.copytree(Path(corepin.__file__).parent, folder / "corepin", ignore=shutil.ignore_patterns("__pycache__"))
+    return folder
+
+
+def entry_made_by(installed, root, first=""):
+    ask = "print(Cache(pathlib.Path(sys.argv[1])).entry('kind', 1, lambda _: None))"
+    code = f"import pathlib, sys\nfrom corepin.cache import Cache\n{first}\n{ask}"
+    return subprocess.check_output([sys.executable, "-c", code, root], cwd=installed, text=True)
+
+
+def test_entries_belong_to_the_code_wherever_it_is_installed(tmp_path):
+    here, there, root = install(tmp_path / "here"), install(tmp_path / "there"), tmp_path / "cache"
+    before = entry_made_by(here, root)
+    assert entry_made_by(there, root) == entry_made_by(here, root) == before
+
+    upgrade = "pathlib.Path('corepin/planning/memory.py').write_text('fixed = True')"
+    assert entry_made_by(there, root, first=upgrade) == before, "a running process still holds the old code"
+    assert entry_made_by(there, root) != before
+
+
+@pytest.mark.parametrize("library", ["onnx", "onnx_ir"])
+def test_entries_belong_to_the_libraries_that_shape_them(tmp_path, library):
+    here = install(tmp_path / "here")
+    before = entry_made_by(here, tmp_path / "cache")
+    (here / f"{library}-99.dist-info").mkdir()
+    (here / f"{library}-99.dist-info" / "METADATA").write_text(f"Name: {library}\nVersion: 99\n")
+    assert entry_made_by(here, tmp_path / "cache") != before
+
+
+def test_entries_of_other_code_go_once_long_unused_and_downloads_stay(tmp_path, monkeypatch):
+    cache, download = Cache(tmp_path), tmp_path / "huggingface" / "models--o--n"
+    download.mkdir(parents=True)
+    ours = cache.entry("kind", 1, build)
+    with monkeypatch.context() as patch:
+        patch.setattr("corepin.cache._code", lambda: "other")
+        unused, recent = cache.entry("dropped kind", 1, build), cache.entry("kind", 1, build)
+    for folder in (download, ours, unused):
+        os.utime(folder, (0, 0))
+    os.utime(recent, (time.time() - 24 * 3600,) * 2)
+    cache.entry("kind", 2, build)
+    assert [folder.exists() for folder in (download, ours, recent, unused)] == [True, True, True, False]

@@ -7,7 +7,6 @@ from typing import Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-import corepin
 from corepin.cache import Cache
 from corepin.errors import LoadError
 
@@ -20,7 +19,7 @@ class Memory(Generic[T]):
         self.kind, self._format = kind, TypeAdapter(shape)
 
     def recall(self, cache: Cache, key: object) -> T | None:
-        if entry := cache.find(self.kind, (corepin.__version__, key)):
+        if entry := cache.find(self.kind, key):
             with contextlib.suppress(OSError, ValidationError):
                 return self._format.validate_json((entry / _FILE).read_bytes())
         return None
@@ -28,4 +27,4 @@ class Memory(Generic[T]):
     def keep(self, cache: Cache, key: object, finding: T) -> None:
         content = self._format.dump_json(finding)
         with contextlib.suppress(LoadError):
-            cache.entry(self.kind, (corepin.__version__, key), lambda folder: (folder / _FILE).write_bytes(content))
+            cache.entry(self.kind, key, lambda folder: (folder / _FILE).write_bytes(content))
