@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,6 +26,8 @@ class S3Location:
     bucket: str
     prefix: str
     endpoint: str | None
+    # The repr names the copy in the cache, which is the same however the endpoint was given.
+    endpoint_is_written: bool = field(default=False, repr=False, compare=False)
 
 
 def parse_s3_location(text: str, environment: Mapping[str, str]) -> S3Location:
@@ -37,7 +39,7 @@ def parse_s3_location(text: str, environment: Mapping[str, str]) -> S3Location:
         endpoint = f"{parts[1] or 'http://'}{parts[2]}"
     elif endpoint and "://" not in endpoint:
         endpoint = f"{'http' if environment.get('S3_USE_HTTPS', '').lower() in _NO else 'https'}://{endpoint}"
-    return S3Location(parts[3], inside(parts[4] or "") or "", endpoint and endpoint.rstrip("/"))
+    return S3Location(parts[3], inside(parts[4] or "") or "", endpoint and endpoint.rstrip("/"), bool(parts[2]))
 
 
 def open_store(location: S3Location, environment: Mapping[str, str]) -> S3Store:
@@ -48,8 +50,12 @@ def open_store(location: S3Location, environment: Mapping[str, str]) -> S3Store:
     # `timeout` covers a whole download, and its default of 30 s is too short for a large model.
     client: Any = {"timeout": timedelta(days=1), "read_timeout": timedelta(seconds=30)}
     if location.endpoint:
-        config["endpoint"] = location.endpoint
+        # obstore fills both from the environment, and prefers the second.
+        config["endpoint"] = config["aws_endpoint_url_s3"] = location.endpoint
         client["allow_http"] = location.endpoint.lower().startswith("http://")
+    if location.endpoint_is_written:
+        # Either would take the bucket out of the path, where the address puts it.
+        config["virtual_hosted_style_request"] = config["s3_express"] = False
     if environment.get("awsAnonymousCredential", "").lower() == "true":
         config["skip_signature"] = True
     if environment.get("S3_VERIFY_SSL", "").lower() in _NO:
