@@ -1,6 +1,7 @@
 """What should be loaded: sources, folder layouts and configuration files. Nothing here starts a process."""
 
 from corepin_server.repository.entries import ModelEntry, ModelVersion, Scan
+from corepin_server.repository.pacing import Pacing
 from corepin_server.repository.scanning import scan
 from corepin_server.repository.settings_file import describe_validation_error
 from corepin_server.repository.sources import Source, parse_source, repository_source
@@ -11,6 +12,7 @@ from corepin_server.repository.triton_view import View
 __all__ = [
     "ModelEntry",
     "ModelVersion",
+    "Pacing",
     "Scan",
     "Source",
     "TritonConfig",

@@ -6,15 +6,19 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import unquote
 
 from corepin.errors import CorepinError, LoadError, quote, summarize
 from corepin_server.repository.downloads import fetch_with_companions, log, writable_folder
+from corepin_server.repository.hub_cache import COMMIT, CachedRepo, Resolution
 from corepin_server.repository.layout import MODEL_FILE_NAMES, PYTHON_MODEL, Listing, is_model_name
+from corepin_server.repository.pacing import BusyError, Pacing, retry_after
 from corepin_server.repository.weights import inside
 
 _LOCATION = re.compile(r"hf://(\w[\w.-]*)/(\w[\w.-]*)(?:@(refs/pr/\d+|[^/]+))?(?:/(.*))?", re.IGNORECASE)
@@ -45,8 +49,7 @@ def parse_hub_location(text: str) -> HubLocation:
 
 def choose_file(location: HubLocation, files: Collection[str]) -> str:
     """Code, and models of reduced precision, are served only when named."""
-    models = Listing(Path(), tuple(sorted(files)), ()).model_files
-    networks = [name for name in models if name != PYTHON_MODEL]
+    networks = _networks(files)
     if location.file and location.file in files:
         if not is_model_name(PurePosixPath(location.file).name):
             raise LoadError(f"{quote(location.file)} is not a model: expected {MODEL_FILE_NAMES}")
@@ -60,54 +63,108 @@ def choose_file(location: HubLocation, files: Collection[str]) -> str:
             "use a repository with an ONNX export, or export one with `optimum-cli export onnx`"
         )
     problem = f"has no file {quote(location.file)}" if location.file else "has no single plain model"
-    choices = ", ".join(map(quote, networks[:_CHOICES_SHOWN])) + ", ..." * (len(networks) > _CHOICES_SHOWN)
-    raise LoadError(f"hf://{location.repo} {problem}; name one of {choices} as hf://{location.repo}/FILE")
+    raise LoadError(f"hf://{location.repo} {problem}; name one of {_choices(networks)} as hf://{location.repo}/FILE")
 
 
-def fetch_from_hub(location: HubLocation, cache_dir: Path) -> Path:
+def _networks(files: Collection[str]) -> list[str]:
+    return [name for name in Listing(Path(), tuple(sorted(files)), ()).model_files if name != PYTHON_MODEL]
+
+
+def _choices(names: list[str]) -> str:
+    return ", ".join(map(quote, names[:_CHOICES_SHOWN])) + ", ..." * (len(names) > _CHOICES_SHOWN)
+
+
+def fetch_from_hub(location: HubLocation, cache_dir: Path, pacing: Pacing) -> Path:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import constants, errors
 
     chosen_by_user = "HF_HOME" in os.environ or "HF_HUB_CACHE" in os.environ
     cache = Path(constants.HF_HUB_CACHE).absolute() if chosen_by_user else writable_folder(cache_dir, "huggingface")
+    cached, label = CachedRepo(cache, location.repo), f"hf://{location.repo}"
     try:
-        try:
-            return _fetch(location, cache, _files_on_hub(location), offline=False)
-        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError, CorepinError):
-            raise
-        except Exception as error:  # Its HTTP client's errors share no base class with its own.
-            if not (files := _files_in_cache(location, cache)):
-                raise
-            log.warning("cannot refresh hf://%s (%s); using the cached copy", location.repo, summarize(error, 200))
-            return _fetch(location, cache, files, offline=True)
+        # The hub limits requests by address, so all of its sources rest together.
+        with pacing.asking("hub", label):
+            return _refresh(location, cached)
+    except errors.RepositoryNotFoundError:
+        raise LoadError(f"{label} was not found; if it is private or gated, set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        raise LoadError(f"{label} has no revision {quote(location.revision)}") from None
+    except errors.HFValidationError as error:
+        raise LoadError(f"{label} is not a hub model: {summarize(error)}") from None
+    except BusyError as busy:
+        failure: LoadError = busy
     except CorepinError:
         raise
-    except errors.RepositoryNotFoundError:
-        raise LoadError(f"hf://{location.repo} was not found; if it is private or gated, set HF_TOKEN") from None
-    except errors.RevisionNotFoundError:
-        raise LoadError(f"hf://{location.repo} has no revision {quote(location.revision)}") from None
-    except Exception as error:
-        raise LoadError(f"cannot download hf://{location.repo}: {summarize(error)}") from None
+    except Exception as error:  # Its HTTP client's errors share no base class with its own.
+        failure = LoadError(f"cannot download {label}: {summarize(error)}")
+    for resolution in _known_resolutions(location, cached):
+        try:
+            file, _ = _fetch(resolution, cached, offline=True)
+        except (OSError, ValueError, LoadError):
+            continue
+        log.warning("%s; using the cached copy of %s from commit %.7s", failure, resolution.model, resolution.commit)
+        return file
+    if (commit := cached.commit_of(location.revision)) and (held := _networks(cached.files_held(commit))):
+        doubt = f"the cache holds {_choices(held)}, but nothing shows that to be this source's model, whole"
+        failure.args = (f"{failure.args[0]}; {doubt}" + f" (name a file as {label}/FILE)" * (not location.file),)
+    raise failure
 
 
-def _files_on_hub(location: HubLocation) -> list[str]:
+def _refresh(location: HubLocation, cached: CachedRepo) -> Path:
     from huggingface_hub import HfApi
 
-    info = HfApi().model_info(location.repo, revision=location.revision, timeout=_TIMEOUT)
-    return [file.rfilename for file in info.siblings or () if inside(file.rfilename) == file.rfilename]
+    with _no_waiting(location.repo):
+        info = HfApi().model_info(location.repo, revision=location.revision, timeout=_TIMEOUT)
+    if not (info.sha and COMMIT.fullmatch(info.sha)):
+        raise OSError("the hub named no commit")
+    files = [file.rfilename for file in info.siblings or () if inside(file.rfilename) == file.rfilename]
+    wanted = Resolution(info.sha, choose_file(location, files), tuple(files))
+    cached.keep_listing(info.sha, files)
+    file, fetched = _fetch(wanted, cached, offline=False)
+    cached.keep_resolution(location.revision, location.file, fetched)
+    return file
 
 
-def _files_in_cache(location: HubLocation, cache: Path) -> list[str]:
-    from huggingface_hub import scan_cache_dir
+def _known_resolutions(location: HubLocation, cached: CachedRepo) -> Iterator[Resolution]:
+    """What the source may mean without the hub, best first. The files of any of them may be missing."""
+    last, commit = cached.resolution(location.revision, location.file), cached.commit_of(location.revision)
+    # Another program has filled the cache, or has moved the branch since.
+    if commit and not (last and last.commit == commit):
+        files = cached.listing(commit)
+        if files is None and last is None and _needs_no_listing(location, held := cached.files_held(commit)):
+            files = held
+        if files:
+            with suppress(LoadError):
+                yield Resolution(commit, choose_file(location, files), tuple(files))
+    if last:
+        yield last
 
-    return [
-        file.file_path.relative_to(revision.snapshot_path).as_posix()
-        for repo in (scan_cache_dir(cache).repos if cache.is_dir() else ())
-        if (repo.repo_type, repo.repo_id) == ("model", location.repo)
-        for revision in repo.revisions
-        if location.revision in (revision.commit_hash, *revision.refs)
-        for file in revision.files
-    ]
+
+def _needs_no_listing(location: HubLocation, held: list[str]) -> bool:
+    """Any other file may have been fetched by name, from a repository whose plain model is not in the cache."""
+    first, second = _PLAIN_FILES
+    hints_at_first = any(name.startswith("onnx/") for name in held)
+    return location.file is not None or first in held or (second in held and not hints_at_first)
+
+
+@contextmanager
+def _no_waiting(repo: str) -> Iterator[None]:
+    """huggingface_hub would sleep for as long as it is told, five times over, and it reads no date."""
+    from huggingface_hub import get_session
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+
+    def raise_if_busy(response: Any) -> None:
+        limit = parse_ratelimit_headers(response.headers) if response.status_code == 429 else None
+        waits = [retry_after(response.headers), limit.reset_in_seconds if limit and not limit.remaining else None]
+        if response.is_error and (stated := [seconds for seconds in waits if seconds is not None]):
+            raise BusyError(f"cannot download hf://{repo}: the hub answered {response.status_code}", max(stated))
+
+    hooks = get_session().event_hooks["response"]
+    hooks.append(raise_if_busy)
+    try:
+        yield
+    finally:
+        hooks.remove(raise_if_busy)
 
 
 def _is_damaged(file: Path) -> bool:
@@ -119,29 +176,33 @@ def _is_damaged(file: Path) -> bool:
         return hashlib.file_digest(content, "sha256").hexdigest() != expected
 
 
-def _fetch(location: HubLocation, cache: Path, files: list[str], offline: bool) -> Path:
+def _fetch(wanted: Resolution, cached: CachedRepo, offline: bool) -> tuple[Path, Resolution]:
+    """The model file, and `wanted` with only the files that go with it."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    revision = location.revision
+    repo, fetched = cached.repo, set()
+
+    def download(name: str, again: bool = False) -> Path:
+        # By commit: given a branch, huggingface_hub moves it in the cache before the first byte arrives.
+        get = partial(hf_hub_download, repo, name, revision=wanted.commit, cache_dir=cached.cache)
+        with _no_waiting(repo):
+            return Path(get(local_files_only=offline, force_download=again))
 
     def fetch(name: str) -> Path:
-        nonlocal revision
-        if not sys.stderr.isatty():
+        if not (offline or sys.stderr.isatty()):
             disable_progress_bars()
-            if not isinstance(try_to_load_from_cache(location.repo, name, cache, revision), str):
-                log.info("downloading hf://%s/%s", location.repo, name)
-        download = partial(hf_hub_download, location.repo, name, revision=revision, cache_dir=cache)
-        file = Path(download(local_files_only=offline))
-        if _is_damaged(file):
-            log.warning("the cached copy of hf://%s/%s is damaged", location.repo, name)
-            if offline or _is_damaged(file := Path(download(force_download=True))):
-                raise LoadError(f"hf://{location.repo}/{name} fails its checksum, and the hub gave no good copy")
-        # The snapshot's folder is named for its commit. The rest comes from that one, even if the branch moves.
-        revision = file.parents[name.count("/")].name
+            if not isinstance(try_to_load_from_cache(repo, name, cached.cache, wanted.commit), str):
+                log.info("downloading hf://%s/%s", repo, name)
+        if _is_damaged(file := download(name)):
+            log.warning("the cached copy of hf://%s/%s is damaged", repo, name)
+            if offline or _is_damaged(file := download(name, again=True)):
+                raise OSError(f"{quote(name)} fails its checksum, and the hub gave no good copy")
+        fetched.add(name)
         return file
 
     def siblings(prefix: str) -> list[str]:
-        return [name for name in files if name.startswith(prefix)]
+        return [name for name in wanted.files if name.startswith(prefix)]
 
-    return fetch_with_companions(choose_file(location, files), siblings, fetch)
+    file = fetch_with_companions(wanted.model, siblings, fetch)
+    return file, replace(wanted, files=tuple(sorted(fetched)))

@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING
 from corepin.errors import LoadError, quote, summarize
 from corepin_server.repository.downloads import fetch_with_companions, progress, writable_folder
 from corepin_server.repository.layout import is_hidden, is_model_name
+from corepin_server.repository.pacing import BusyError, Pacing
 from corepin_server.repository.s3_store import S3Location, open_store, parse_s3_location
 from corepin_server.repository.weights import inside
 
@@ -21,12 +23,21 @@ if TYPE_CHECKING:
     from obstore import ObjectMeta
     from obstore.store import S3Store
 
+# obstore gives a status only as text, and no headers, so Retry-After cannot be read.
+_BUSY = re.compile(r"status code: (429|503)\b")
+_BUSY_SECONDS = 5.0
 
-def fetch_from_s3(text: str, cache_dir: Path, may_be_empty: bool) -> Path:
+
+def fetch_from_s3(text: str, cache_dir: Path, may_be_empty: bool, pacing: Pacing) -> Path:
     """The local copy, whose path ends in the bucket and the prefix, so that it is named as a local source would be."""
+    location = parse_s3_location(text, os.environ)
+    with pacing.asking(f"{location.endpoint}/{location.bucket}", text):
+        return _copy(location, text, cache_dir, may_be_empty)
+
+
+def _copy(location: S3Location, text: str, cache_dir: Path, may_be_empty: bool) -> Path:
     from obstore.exceptions import BaseError
 
-    location = parse_s3_location(text, os.environ)
     folder = writable_folder(cache_dir, f"s3/{hashlib.sha256(ascii(location).encode()).hexdigest()[:32]}")
     try:
         with (folder / "lock").open("w") as lock:
@@ -38,6 +49,8 @@ def fetch_from_s3(text: str, cache_dir: Path, may_be_empty: bool) -> Path:
                 shutil.rmtree(mirror.staging, ignore_errors=True)
     except (BaseError, OSError, ValueError) as error:
         cause = str(error).partition("\n\nDebug source")[0]
+        if busy := _BUSY.search(cause):
+            raise BusyError(f"cannot download {text}: the server answered {busy[1]}", _BUSY_SECONDS) from None
         raise LoadError(f"cannot download {text}: {summarize(OSError(cause), 600)}") from None
     return mirror.root / location.prefix
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from corepin.errors import LoadError, quote
 from corepin_server.repository.hub import fetch_from_hub, parse_hub_location
 from corepin_server.repository.layout import MODEL_FILE_NAMES, is_model_name
+from corepin_server.repository.pacing import Pacing
 from corepin_server.repository.s3 import fetch_from_s3
 
 _NAMED = re.compile(r"(\w[\w.+@-]*)=(.*)", re.DOTALL)
@@ -40,17 +42,25 @@ class Source:
         """The least time between two polls. The hub limits requests by address, and replicas share one."""
         return _HUB_REST_SECONDS if self.on_hub else 0.0
 
-    def fetch(self, cache_dir: Path) -> Source:
-        """Check a local source, or download or refresh a remote one. Blocks, and raises LoadError."""
+    def fetch(self, cache_dir: Path, pacing: Pacing | None = None) -> Source:
+        """Check a local source, or download or refresh a remote one. Blocks, and raises LoadError.
+
+        Only a first download waits for a busy server: later there is a copy to go on serving.
+        """
         if not self.remote:
             self._check_local()
             return self
+        pacing = pacing or Pacing()
+        download = partial(self._download, cache_dir, pacing)
+        return download() if self.path else pacing.persist(download)
+
+    def _download(self, cache_dir: Path, pacing: Pacing) -> Source:
         if self.on_hub:
             location = parse_hub_location(self.location)
-            return replace(self, name=self.name or location.name, path=fetch_from_hub(location, cache_dir))
+            return replace(self, name=self.name or location.name, path=fetch_from_hub(location, cache_dir, pacing))
         if self.location.lower().startswith("s3://"):
             may_be_empty = self.is_repository or (self.path is not None and self.path.is_dir())
-            return replace(self, path=fetch_from_s3(self.location, cache_dir, may_be_empty))
+            return replace(self, path=fetch_from_s3(self.location, cache_dir, may_be_empty, pacing))
         raise LoadError(f"{quote(self.location)} is not a source: expected a path, hf://ORG/NAME or s3://BUCKET/PREFIX")
 
     def _check_local(self) -> None:

@@ -1,6 +1,27 @@
 import pytest
 
-from corepin_server.repository import parse_source, scan
+from corepin_server.repository import pacing, parse_source, scan
+
+
+class Clock:
+    def __init__(self):
+        self.now, self.sleeps = 0.0, []
+
+    def monotonic(self):
+        return self.now
+
+    time = monotonic
+
+    def sleep(self, seconds):
+        self.sleeps.append(seconds)
+        self.now += seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Takes the place of time for the waits that a busy server asks for."""
+    monkeypatch.setattr(pacing, "time", clock := Clock())
+    return clock
 
 
 @pytest.fixture

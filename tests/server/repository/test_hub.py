@@ -63,7 +63,7 @@ def test_an_unclear_choice_is_left_to_the_operator(files, named, message):
 
 def test_the_hub_is_polled_rarely_and_asked_only_about_the_model_being_loaded(tmp_path, monkeypatch):
     asked = []
-    monkeypatch.setattr(sources, "fetch_from_hub", lambda location, _: asked.append(location.name) or tmp_path)
+    monkeypatch.setattr(sources, "fetch_from_hub", lambda location, *_: asked.append(location.name) or tmp_path)
     catalog = Catalog(ServeOptions(sources=("hf://org/a", "hf://org/b")))
 
     def asks(*arguments, **settings):

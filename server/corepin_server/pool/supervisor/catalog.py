@@ -8,7 +8,7 @@ import time
 
 from corepin.errors import CorepinError
 from corepin_server.options import DEMO, ServeOptions
-from corepin_server.repository import Scan, Source, parse_source, repository_source, scan
+from corepin_server.repository import Pacing, Scan, Source, parse_source, repository_source, scan
 
 SETTLE_SECONDS = 0.2
 
@@ -22,6 +22,7 @@ class Catalog:
         if options.demo:
             self._sources.append(parse_source(str(DEMO)))
         self._fetching = asyncio.Lock()
+        self._pacing = Pacing()
         self._fetched_at: dict[str, float] = {}
         self._complaints: dict[str, str] = {}
 
@@ -45,7 +46,7 @@ class Catalog:
 
     async def _fetch(self, source: Source, strict: bool) -> Source:
         try:
-            fetched = await asyncio.to_thread(source.fetch, self._cache_dir)
+            fetched = await asyncio.to_thread(source.fetch, self._cache_dir, self._pacing)
         except CorepinError as error:
             if strict:
                 raise
