@@ -15,6 +15,16 @@ class OverloadedError(CorepinError):
     pass
 
 
+class UndeliveredError(OverloadedError):
+    """Something could not pass between two of our processes. Neither the request nor the engine is at fault."""
+
+    label = 0
+    """Of the control message that was lost."""
+
+    def __init__(self, message: str = "the server is out of memory or file descriptors; try again later") -> None:
+        super().__init__(message)
+
+
 class TooLargeError(CorepinError):
     pass
 

@@ -1,5 +1,7 @@
-"""Models that real engines get wrong, and an installation of OpenVINO that breaks on demand."""
+"""Models that real engines get wrong, an installation of OpenVINO that breaks on demand, and lack of descriptors."""
 
+import resource
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +57,17 @@ def save_chain(path, steps=100):
     nodes = " ".join(f"a{i} = Add(v{i}, shift) v{i + 1} = Mul(a{i}, scale)" for i in range(steps))
     text = f"g (float[N, 32768] x) => (float[N, 32768] y) {{ v0 = Relu(x) {nodes} y = Relu(v{steps}) }}"
     return save(path, text, shift=np.float32(0.01), scale=np.float32(0.999))
+
+
+@contextmanager
+def out_of_descriptors(pid=0):
+    """The process keeps the descriptors that it has, and can neither open nor receive another."""
+    before = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, before[1]))
+    try:
+        yield
+    finally:
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, before)
 
 
 class FaultyOpenVino:

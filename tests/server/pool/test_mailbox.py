@@ -5,7 +5,9 @@ import time
 import numpy as np
 import pytest
 
+from corepin_server.errors import UndeliveredError
 from corepin_server.pool.transport.mailbox import Mailbox, memory_for, read_notice, sendable
+from tests.support.faults import out_of_descriptors
 
 MIB = 2**20
 
@@ -18,7 +20,7 @@ class Pair:
         self.worker = Mailbox(self.memory, self.far, 0, is_worker=True)
 
     def cross(self, slot, data):
-        self.front.send(slot, ("before", sendable(data), "after"))
+        self.front.send(slot, 1, ("before", sendable(data), "after"))
         return self.worker.receive(*read_notice(self.far))
 
     @property
@@ -38,6 +40,40 @@ def test_a_message_of_any_size_arrives_whole(pair, size):
     data = np.random.default_rng(0).bytes(size)
     before, arrived, after = pair.cross(1, data)
     assert (before, bytes(arrived) == data, after) == ("before", True, "after")
+
+
+@pytest.mark.parametrize("earlier", [100, MIB], ids=["after a pickled one", "after one in parts"])
+@pytest.mark.parametrize("direction", ["request", "reply"])
+def test_a_message_whose_descriptor_is_dropped_is_never_taken_for_the_one_before(pair, direction, earlier):
+    ways = {"request": (pair.front, pair.worker, pair.far), "reply": (pair.worker, pair.front, pair.near)}
+    sender, receiver, end = ways[direction]
+    sender.send(0, 1, sendable(b"a" * earlier))
+    assert bytes(receiver.receive(*read_notice(end))) == b"a" * earlier
+    sender.send(0, 2, sendable(bytes(36 * MIB)))
+    with out_of_descriptors():
+        notice = read_notice(end)
+    with pytest.raises(UndeliveredError):
+        receiver.receive(*notice)
+    sender.send(0, 3, "next")
+    assert receiver.receive(*read_notice(end)) == "next"
+
+
+@pytest.mark.parametrize("size", [100, MIB, 36 * MIB], ids=["pickled", "in the slot", "spilled"])
+def test_a_message_is_read_only_under_its_own_batch_number(pair, size):
+    pair.worker.send(0, 1, sendable(bytes(size)))
+    numbers, descriptors = read_notice(pair.near)
+    numbers[2] = 2
+    with pytest.raises(UndeliveredError):
+        pair.front.receive(numbers, descriptors)
+
+
+def test_a_descriptor_that_arrives_but_cannot_be_mapped_is_closed(pair):
+    pair.worker.send(0, 1, sendable(bytes(36 * MIB)))
+    numbers, descriptors = read_notice(pair.near)
+    with out_of_descriptors(), pytest.raises(UndeliveredError):
+        pair.front.receive(numbers, descriptors)
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        os.fstat(descriptors[0])
 
 
 def test_only_a_free_and_idle_slot_gives_back_what_a_large_message_took(pair):

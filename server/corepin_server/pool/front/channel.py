@@ -10,10 +10,10 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
-from corepin_server.errors import OverloadedError
+from corepin_server.errors import UndeliveredError
 from corepin_server.pool.boundary import Control, WorkerLink
 from corepin_server.pool.tasks import spawn
-from corepin_server.pool.transport.mailbox import HELLO, Mailbox, memory_for, read_notice, write_notice
+from corepin_server.pool.transport.mailbox import HELLO, Mailbox, close_all, memory_for, read_notice, write_notice
 from corepin_server.pool.transport.messages import socket_pair
 
 T = TypeVar("T")
@@ -25,7 +25,8 @@ class Channel(Generic[T]):
     """Each batch sent comes back through exactly one callback, with the tickets that it was sent with.
 
     `on_reply` gets (tickets, started, ended, results). `on_lost` gets, when the worker dies, each unanswered batch's
-    tickets with the time that a lane took it, or 0.
+    tickets with the time that a lane took it, or 0. `on_undelivered` gets the same of a batch that did not reach a
+    living worker, or whose reply did not reach us.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class Channel(Generic[T]):
         control: Control,
         on_reply: Callable[[list[T], float, float, list[Any]], None],
         on_lost: Callable[[Channel[T], list[tuple[list[T], float]]], None],
+        on_undelivered: Callable[[list[T], float], None],
     ) -> None:
         self.lanes = link.lanes
         self.in_flight: dict[int, list[T]] = {}
@@ -41,13 +43,18 @@ class Channel(Generic[T]):
         self.free: list[int] = []
         """Empty until the worker has answered our hello."""
         self._link, self._control, self._on_reply, self._on_lost = link, control, on_reply, on_lost
+        self._on_undelivered = on_undelivered
         self._loop = asyncio.get_running_loop()
         self._slots = link.lanes + min(link.lanes, _SPARE_SLOTS)
+        self._batches = [0] * self._slots
+        """The number of each slot's latest batch."""
+        self._sent = 0
         self._idle: asyncio.Event | None = None
         self._heard = monotonic()
         self._watchdog: asyncio.TimerHandle | None = None
         self.greeted = asyncio.Event()
-        """Also set if the worker dies first."""
+        """Also set if the worker dies first, or has no room for us."""
+        self.accepted = False
         sender = secrets.randbits(63)
         self._replies, theirs = socket_pair()
         with theirs, open(memory_for(self._slots), "rb") as memory:
@@ -58,15 +65,14 @@ class Channel(Generic[T]):
         self._watch()
 
     def send(self, tickets: list[T], jobs: list[Any]) -> None:
-        """Needs a free slot. If this raises OverloadedError, nothing was sent."""
+        """Needs a free slot. If this raises UndeliveredError, nothing was sent."""
         slot = self.free[-1]
         self._mailbox.clear(slot, len(jobs))
-        try:
-            self._mailbox.send(slot, jobs)
+        self._batches[slot] = self._sent = self._sent + 1
+        try:  # noqa: SIM105
+            self._mailbox.send(slot, self._sent, jobs)
         except ConnectionError:
             pass  # A dead worker also closes the reply socket, and is dealt with there.
-        except (OSError, MemoryError):
-            raise OverloadedError("the server is out of memory or file descriptors; try again later") from None
         if not self.in_flight:
             self._heard = monotonic()
         self.in_flight[self.free.pop()] = tickets
@@ -106,20 +112,32 @@ class Channel(Generic[T]):
         except ConnectionError:
             numbers = ()
         if not numbers:
-            lost = [(tickets, self._mailbox.started(slot)) for slot, tickets in self.in_flight.items()]
-            self.in_flight = {}
-            self.close()
-            self._on_lost(self, lost)
+            self._lose()
         elif (slot := numbers[1]) == HELLO:
-            self.free = list(range(self._slots - 1, -1, -1))
+            self.free, self.accepted = list(range(self._slots - 1, -1, -1)), True
             self.greeted.set()
+        elif slot not in self.in_flight or numbers[2] != self._batches[slot]:
+            # The worker may yet run any batch and write to its slot, so this memory is of no more use.
+            close_all(descriptors)
+            self._lose(at_latest=monotonic())
         else:
-            started, self._heard, results, self.totals = self._mailbox.receive(numbers, descriptors)
             tickets = self.in_flight.pop(slot)
             self.free.append(slot)
             if self._idle and not self.in_flight:
                 self._idle.set()
-            self._on_reply(tickets, started, self._heard, results)
+            try:
+                started, self._heard, results, self.totals = self._mailbox.receive(numbers, descriptors)
+            except UndeliveredError:
+                self._heard = monotonic()
+                self._on_undelivered(tickets, self._mailbox.started(slot))
+            else:
+                self._on_reply(tickets, started, self._heard, results)
+
+    def _lose(self, at_latest: float = 0.0) -> None:
+        lost = [(tickets, self._mailbox.started(slot) or at_latest) for slot, tickets in self.in_flight.items()]
+        self.in_flight = {}
+        self.close()
+        self._on_lost(self, lost)
 
     def _watch(self) -> None:
         self._watchdog = self._loop.call_later(_CHECK_SECONDS, self._check)

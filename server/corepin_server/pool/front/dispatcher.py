@@ -11,7 +11,7 @@ from time import monotonic
 from corepin.errors import CorepinError, RunError
 from corepin.fallback import Detour, Fallback
 from corepin.target import Target
-from corepin_server.errors import SessionGoneError, UnavailableError, WorkerDiedError
+from corepin_server.errors import SessionGoneError, UnavailableError, UndeliveredError, WorkerDiedError
 from corepin_server.pool.boundary import Control, JobResult, SessionInfo
 from corepin_server.pool.front.batcher import Line, slow_share
 from corepin_server.pool.front.outlet import Outlet
@@ -178,6 +178,16 @@ class Dispatcher:
                 request.detour = Detour(outlet.target, f"{outlet.backend} was restarted: {error}")
             request.alone = True
             outlet.line.appendleft(request)
+
+    def undelivered(self, outlet: Outlet, batch: list[InferRequest], started: float) -> None:
+        """Only a large message needs a descriptor, so the requests of a batch may well pass one by one."""
+        again = len(batch) > 1 and (self._plan.retry_safe or not started)
+        for request in reversed(batch):
+            if again and not request.done:
+                request.alone = True
+                outlet.line.appendleft(request)
+            else:
+                request.fail(UndeliveredError())
 
     def unreachable(self, outlet: Outlet, error: CorepinError) -> None:
         if isinstance(error, SessionGoneError):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from corepin.errors import CorepinError
-from corepin_server.errors import CancelledError, OverloadedError, UnavailableError
+from corepin_server.errors import CancelledError, OverloadedError, UnavailableError, UndeliveredError
 from corepin_server.pool.boundary import Control
 from corepin_server.pool.front.channel import Channel
 from corepin_server.pool.front.request import InferRequest
@@ -84,12 +84,13 @@ class Helpers:
                 continue
             try:
                 channel.send([call], [call.job])
-            except OverloadedError as error:
+            except UndeliveredError as error:
                 call.settle(error)
 
     async def _start(self) -> None:
         try:
-            channel = Channel(await self._control.start_helper(), self._control, self._on_reply, self._on_lost)
+            link = await self._control.start_helper()
+            channel = Channel(link, self._control, self._on_reply, self._on_lost, self._on_undelivered)
             self._channels.append(channel)
             await channel.greeted.wait()
         except (CorepinError, OSError) as error:
@@ -101,6 +102,10 @@ class Helpers:
 
     def _on_reply(self, calls: list[_Call], started: float, ended: float, results: list[Any]) -> None:
         calls[0].settle(results[0])
+        self._dispatch()
+
+    def _on_undelivered(self, calls: list[_Call], started: float) -> None:
+        calls[0].settle(UndeliveredError())
         self._dispatch()
 
     def _on_lost(self, channel: Channel[_Call], batches: list[tuple[list[_Call], float]]) -> None:

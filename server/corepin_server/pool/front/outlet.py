@@ -8,7 +8,7 @@ from typing import Protocol
 
 from corepin.errors import CorepinError
 from corepin.target import Target
-from corepin_server.errors import OverloadedError
+from corepin_server.errors import OverloadedError, UndeliveredError
 from corepin_server.pool.boundary import Control, JobResult, SessionInfo
 from corepin_server.pool.front.batcher import Line, fills_a_batch, take_batch
 from corepin_server.pool.front.channel import Channel
@@ -20,6 +20,7 @@ _WORTH_SHARING_SECONDS = 500e-6
 _LIGHT_SECONDS = 30e-6
 _TRIVIAL_BYTES = 32 * 1024
 _LONG_QUEUE_BATCHES = 2
+_MOST_HELLOS = 3
 
 
 class Owner(Protocol):
@@ -30,6 +31,8 @@ class Owner(Protocol):
     ) -> None: ...
 
     def lost(self, outlet: Outlet, batches: list[tuple[list[InferRequest], float]]) -> None: ...
+
+    def undelivered(self, outlet: Outlet, batch: list[InferRequest], started: float) -> None: ...
 
     def unreachable(self, outlet: Outlet, error: CorepinError) -> None: ...
 
@@ -48,6 +51,7 @@ class Outlet:
         """Its lane is free again sooner than another wakes up, and meanwhile the next batch grows."""
         self._connecting: asyncio.Task[None] | None = None
         self._retry_at = 0.0
+        self._unanswered_hellos = 0
         self._exclusive = False
 
     def dispatch(self, most: int | None = None) -> None:
@@ -70,9 +74,8 @@ class Outlet:
             self._last_was_trivial = self._is_light and batch[0].size * len(batch) < _TRIVIAL_BYTES
             try:
                 channel.send(batch, [(request.form.job, request.datas) for request in batch])
-            except OverloadedError as error:
-                for request in batch:
-                    request.fail(error)
+            except UndeliveredError:
+                self._owner.undelivered(self, batch, 0.0)
             if most is not None:
                 return
 
@@ -101,8 +104,11 @@ class Outlet:
     async def _connect(self) -> None:
         try:
             link = await self._control.connect(self._session.id, self.target)
-            self.channel = channel = Channel(link, self._control, self._on_reply, self._on_lost)
+            self.channel = channel = Channel(link, self._control, self._on_reply, self._on_lost, self._on_undelivered)
             await channel.greeted.wait()
+            self._unanswered_hellos = 0 if channel.accepted else self._unanswered_hellos + 1
+            if self._unanswered_hellos >= _MOST_HELLOS:
+                raise OverloadedError("it keeps dying, or is out of file descriptors")
         except (CorepinError, OSError) as error:
             self._connecting = None
             self.failure = error if isinstance(error, CorepinError) else OverloadedError(str(error.strerror))
@@ -115,6 +121,10 @@ class Outlet:
 
     def _on_reply(self, batch: list[InferRequest], started: float, ended: float, results: list[JobResult]) -> None:
         self._owner.answered(self, batch, started, ended, results)
+
+    def _on_undelivered(self, batch: list[InferRequest], started: float) -> None:
+        self._owner.undelivered(self, batch, started)
+        self._owner.dispatch()
 
     def _on_lost(self, channel: Channel[InferRequest], batches: list[tuple[list[InferRequest], float]]) -> None:
         if self.channel is channel:

@@ -2,6 +2,9 @@
 
 It is cut into slots, one per batch in flight. A slot has a header that both sides watch, a region for the batch and
 a region for the reply. The socket carries only a few numbers, and a memory file for a message too large for a region.
+
+A region still holds its last message, and the kernel drops a descriptor that the receiver has no room for. So every
+message starts with the number of its batch, and is read only if its notice names the same one.
 """
 
 from __future__ import annotations
@@ -17,6 +20,7 @@ from itertools import accumulate
 from time import monotonic
 from typing import Any, cast
 
+from corepin_server.errors import UndeliveredError
 from corepin_server.pool.transport.pieces import Pieces, views_of
 
 Data = bytes | memoryview | pickle.PickleBuffer
@@ -33,6 +37,7 @@ _SLOT = _HEADER + 2 * _REGION
 _ALIGNMENT = 64
 _OUT_OF_BAND_BYTES = 16 * 1024
 _STARTED = struct.Struct("d")
+_BATCH = struct.Struct("Q")
 _NOTICE_BYTES = 64
 _CONTROL_BYTES = socket.CMSG_SPACE(2 * array("i").itemsize)
 _CLEAR = bytes(_STARTED.size + MOST_JOBS)
@@ -48,7 +53,7 @@ def sendable(data: Any) -> Data:
 
 
 def read_notice(channel: socket.socket, flags: int = 0) -> tuple[Sequence[int], Sequence[int]]:
-    """The next message: its numbers (sender, slot, size, parts) and descriptors. No numbers if the peer has gone."""
+    """The next numbers (sender, slot, batch, size, parts) and descriptors; both empty if the peer has gone."""
     data, control, _, _ = channel.recvmsg(_NOTICE_BYTES, _CONTROL_BYTES, flags | socket.MSG_CMSG_CLOEXEC)
     return array("Q", data), array("i", control[0][2]) if control else ()
 
@@ -58,6 +63,11 @@ def write_notice(channel: socket.socket, numbers: Sequence[int], descriptors: Se
         socket.send_fds(channel, [array("Q", numbers)], descriptors)
     else:
         channel.send(array("Q", numbers))
+
+
+def close_all(descriptors: Sequence[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def new_memory(size: int) -> int:
@@ -82,23 +92,37 @@ class Mailbox:
         self._channel, self._sender, self._is_worker = channel, sender, is_worker
         self._out, self._in = (_HEADER + _REGION, _HEADER) if is_worker else (_HEADER, _HEADER + _REGION)
 
-    def send(self, slot: int, message: object) -> None:
-        buffers: list[Any] = []
-        pickled = pickle.dumps(message, 5, buffer_callback=buffers.append)
+    def send(self, slot: int, batch: int, message: object) -> None:
+        """`batch` counts from 1, and a reply repeats it. After an UndeliveredError, nothing has been sent."""
+        try:
+            buffers: list[Any] = []
+            pickled = pickle.dumps(message, 5, buffer_callback=buffers.append)
+            if buffers or len(pickled) > _KEPT_BYTES:
+                self._send_parts(slot, batch, [[pickled], *map(views_of, buffers)])
+                return
+            start, size = slot * _SLOT + self._out, _BATCH.size + len(pickled)
+            _BATCH.pack_into(self._view, start, batch)
+            self._view[start + _BATCH.size : start + size] = pickled
+            write_notice(self._channel, (self._sender, slot, batch, size))
+        except ConnectionError:
+            raise
+        except (OSError, MemoryError):
+            raise UndeliveredError from None
+
+    def send_nothing(self, slot: int, batch: int) -> None:
+        """In place of a reply; it needs neither memory nor a descriptor."""
+        write_notice(self._channel, (self._sender, slot, batch, 0))
+
+    def _send_parts(self, slot: int, batch: int, parts: list[Sequence[Any]]) -> None:
         start = slot * _SLOT + self._out
-        if not buffers and len(pickled) <= _KEPT_BYTES:
-            self._view[start : start + len(pickled)] = pickled
-            write_notice(self._channel, (self._sender, slot, len(pickled)))
-            return
-        parts: list[Sequence[Any]] = [[pickled], *map(views_of, buffers)]
         sizes = array("Q", [sum(map(len, views)) for views in parts])
         offsets = _offsets(sizes)
         placed = [
             each
-            for offset, views in zip((0, *offsets), ([sizes.tobytes()], *parts), strict=False)
+            for offset, views in zip((0, *offsets), ([_BATCH.pack(batch) + sizes.tobytes()], *parts), strict=False)
             for each in zip(accumulate(map(len, views), initial=offset), views, strict=False)
         ]
-        numbers = (self._sender, slot, len(pickled), len(sizes))
+        numbers = (self._sender, slot, batch, offsets[-1], len(sizes))
         if offsets[-1] <= _REGION:
             self._note_size(slot, offsets[-1])
             for offset, view in placed:
@@ -113,19 +137,28 @@ class Mailbox:
             write_notice(self._channel, numbers, [spill.fileno()])
 
     def receive(self, numbers: Sequence[int], descriptors: Sequence[int]) -> Any:
-        """A worker gets views into the slot. A front end gets copies, since it reuses the slot at once."""
-        if descriptors:
-            with open(descriptors[0], "rb") as spill:
-                view, start = memoryview(mmap.mmap(spill.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)), 0
-        else:
-            view, start = self._view, numbers[1] * _SLOT + self._in
-        if len(numbers) == 3:
-            return pickle.loads(view[start : start + numbers[2]])
-        sizes = view[start : start + 8 * numbers[3]].cast("Q")
-        offsets = _offsets(sizes.tolist())
-        self._note_size(numbers[1], offsets[-1])
-        pickled, *buffers = (view[start + at : start + at + size] for at, size in zip(offsets, sizes, strict=False))
-        return pickle.loads(pickled, buffers=buffers if self._is_worker or descriptors else map(bytes, buffers))
+        """The message that the notice is about, or else UndeliveredError.
+
+        A worker gets views into the slot. A front end gets copies, since it reuses the slot at once.
+        """
+        slot, size = numbers[1], numbers[3]
+        try:
+            if descriptors:
+                with open(descriptors[0], "rb") as spill:
+                    view = memoryview(mmap.mmap(spill.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE))
+            else:
+                start = slot * _SLOT + self._in
+                view = self._view[start : start + size]
+            if not 0 < size == len(view) or _BATCH.unpack_from(view)[0] != numbers[2]:
+                raise UndeliveredError
+            if len(numbers) == 4:
+                return pickle.loads(view[_BATCH.size :])
+            sizes = view[_BATCH.size : _BATCH.size + 8 * numbers[4]].cast("Q").tolist()
+            self._note_size(slot, size)
+            pickled, *buffers = (view[at : at + each] for at, each in zip(_offsets(sizes), sizes, strict=False))
+            return pickle.loads(pickled, buffers=buffers if self._is_worker or descriptors else map(bytes, buffers))
+        except (OSError, MemoryError):
+            raise UndeliveredError from None
 
     def shrink(self, free_slots: Sequence[int], unused_since: float) -> None:
         for slot in free_slots:
@@ -159,5 +192,5 @@ class Mailbox:
 
 
 def _offsets(sizes: Sequence[int]) -> list[int]:
-    """Where each part starts, after the table of their sizes, and where the last one ends."""
-    return list(accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in (8 * len(sizes), *sizes)))
+    """Where each part starts, after the batch's number and the table of their sizes, and where the last one ends."""
+    return list(accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in (_BATCH.size + 8 * len(sizes), *sizes)))

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from corepin_server.pool.transport.mailbox import HELLO, Mailbox, read_notice, write_notice
+from corepin_server.errors import UndeliveredError
+from corepin_server.pool.transport.mailbox import HELLO, Mailbox, close_all, read_notice, write_notice
 
 Handler = Callable[[list[Any], Sequence[int]], list[Any]]
 """Takes a batch's jobs and their live "withdrawn" flags, and returns one result for each job."""
@@ -32,27 +33,43 @@ class Inbox:
                 return
             # The front end that asked may have died since.
             with suppress(ConnectionError):
-                if numbers[1] == HELLO:
+                if numbers[1] == HELLO and len(descriptors) == 2:
                     self._greet(numbers[0], *descriptors)
                 elif mailbox := self._mailboxes.get(numbers[0]):
                     _answer(mailbox, numbers, descriptors, handler, totals)
+                else:
+                    close_all(descriptors)
 
     def _greet(self, sender: int, reply_descriptor: int, memory: int) -> None:
+        """A front end that we have no descriptors for sees its reply socket close."""
         reply = socket.socket(fileno=reply_descriptor)
         with self._greeting, open(memory, "rb"):
             for gone in [other for other, each in self._replies.items() if _is_closed(each)]:
                 del self._replies[gone], self._mailboxes[gone]
-            self._mailboxes[sender], self._replies[sender] = Mailbox(memory, reply, sender, is_worker=True), reply
+            try:
+                self._mailboxes[sender], self._replies[sender] = Mailbox(memory, reply, sender, is_worker=True), reply
+            except OSError:
+                reply.close()
+                return
         write_notice(reply, (sender, HELLO))
 
 
 def _answer(
     mailbox: Mailbox, numbers: Sequence[int], descriptors: Sequence[int], handler: Handler, totals: Totals
 ) -> None:
-    slot, started = numbers[1], time.monotonic()
+    slot, batch, started = numbers[1], numbers[2], time.monotonic()
     mailbox.mark_started(slot, started)
-    results = handler(mailbox.receive(numbers, descriptors), mailbox.withdrawn(slot))
-    mailbox.send(slot, (started, time.monotonic(), results, totals()))
+    try:
+        jobs = mailbox.receive(numbers, descriptors)
+    except UndeliveredError:
+        mailbox.mark_started(slot, 0.0)
+        mailbox.send_nothing(slot, batch)
+        return
+    results = handler(jobs, mailbox.withdrawn(slot))
+    try:
+        mailbox.send(slot, batch, (started, time.monotonic(), results, totals()))
+    except UndeliveredError:
+        mailbox.send_nothing(slot, batch)
 
 
 def _is_closed(reply: socket.socket) -> bool:
