@@ -100,9 +100,10 @@ class Fleet:
             with suppress(ValueError):
                 self.members.remove(member)
             deaths = 1 + (deaths if time.monotonic() - born < STABLE_SECONDS else 0)
-            await asyncio.sleep(back_off(deaths, longest=5.0))
-            try:
-                peer, process = await self._launch(assignment)
-            except (CorepinError, OSError) as error:
-                log.error("cannot start a front end: %s", error)
-                return
+            while peer is cast(Peer, member):
+                await asyncio.sleep(back_off(deaths, longest=5.0))
+                try:
+                    peer, process = await self._launch(assignment)
+                except (CorepinError, OSError) as error:
+                    log.error("cannot start a front end: %s", error)
+                    deaths += 1

@@ -17,7 +17,7 @@ from corepin.errors import CorepinError, LoadError
 from corepin.isolation import describe_exit
 from corepin.schedule import EngineName, ForwardType
 from corepin.target import Target
-from corepin_server.errors import SessionGoneError, WorkerDiedError
+from corepin_server.errors import SessionGoneError, UndeliveredError, WorkerDiedError
 from corepin_server.pool.boundary import WorkerLink, WorkerSpec
 from corepin_server.pool.supervisor.context import Context
 from corepin_server.pool.tasks import spawn
@@ -65,14 +65,14 @@ class Process:
     def measure(self) -> None:
         try:
             self.first_memory = psutil.Process(self.child.pid).memory_full_info().pss + _children_memory(self.child.pid)
-        except psutil.Error:
+        except (psutil.Error, OSError):
             self.first_memory = 0
         self.first_resident = self._resident()
 
     def _resident(self) -> int:
         try:
             info = psutil.Process(self.child.pid).memory_info()
-        except psutil.Error:
+        except (psutil.Error, OSError):
             return self.first_resident
         return int(info.rss - info.shared)
 
@@ -130,7 +130,10 @@ class WorkerHost:
         while (process := await self.ensure()).has_died():
             await asyncio.shield(process.child.exited)
             await asyncio.sleep(0)
-        return WorkerLink(process.child.pid, len(process.lane_threads), process.requests.dup())
+        try:
+            return WorkerLink(process.child.pid, len(process.lane_threads), process.requests.dup())
+        except OSError:
+            raise UndeliveredError from None
 
     def move(self, placement: Placement) -> None:
         if self.process is not None and self.process.placement != placement:

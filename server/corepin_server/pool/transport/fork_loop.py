@@ -15,6 +15,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from corepin.isolation import die_with_parent
+from corepin_server.errors import UndeliveredError
 from corepin_server.pool.transport.messages import receive_object, send_object
 
 
@@ -56,7 +57,11 @@ def end_group(pid: int) -> None:
 
 
 def _obey(commands: socket.socket, children: dict[int, int], private: list[socket.socket]) -> None:
-    command, number, *details = receive_object(commands)
+    try:
+        command, number, *details = receive_object(commands)
+    except UndeliveredError as error:
+        send_object(commands, ("exited", error.label, 1))
+        return
     if command == "kill":
         # Only an unreaped child is signalled, so a pid that was reused is never hit.
         for pid in (pid for pid, owner in children.items() if owner == number):

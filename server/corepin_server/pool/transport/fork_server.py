@@ -16,7 +16,7 @@ from typing import Any
 
 from corepin.errors import CorepinError, summarize
 from corepin.isolation import describe_exit, python_command
-from corepin_server.errors import WorkerDiedError
+from corepin_server.errors import UndeliveredError, WorkerDiedError
 from corepin_server.pool.transport.fork_loop import end_group
 from corepin_server.pool.transport.messages import receive_object, send_object, socket_pair
 
@@ -114,15 +114,18 @@ class ForkServer:
         self, label: str, function: Callable[..., None], sockets: Sequence[socket.socket], *args: Any, model: str = ""
     ) -> Child:
         """`sockets` move to the child. What the child prints is logged under `label` and `model`."""
-        self.start()
+        try:
+            self.start()
+        except OSError:
+            raise UndeliveredError from None
         if not self._watched:
             asyncio.get_running_loop().add_reader(self._commands.fileno(), self._read)
             self._watched = True
         number = next(self._numbers)
-        (status, their_status), (output, their_output) = socket_pair(), socket.socketpair()
+        (status, their_status), (output, their_output) = socket_pair(), socket_pair(socket.SOCK_STREAM)
         about = {"source": label, "model": model}
         child = self._children[number] = Child(about, status, output, lambda: self._kill(number))
-        self._send(("fork", number, pickle.dumps((function, args)), [their_output, their_status, *sockets]))
+        self._send("fork", number, pickle.dumps((function, args)), [their_output, their_status, *sockets])
         return child
 
     def close(self) -> None:
@@ -143,12 +146,12 @@ class ForkServer:
 
     def _kill(self, number: int) -> None:
         if number in self._children:
-            self._send(("kill", number))
+            self._send("kill", number)
 
-    def _send(self, command: object) -> None:
+    def _send(self, command: str, number: int, *details: object) -> None:
         # If the server has died, `_read` is about to find out.
         with suppress(ConnectionError):
-            send_object(self._commands, command)
+            send_object(self._commands, (command, number, *details), label=number)
 
     def _read(self) -> None:
         try:

@@ -6,16 +6,24 @@ import io
 import os
 import pickle
 import socket
+import struct
 from typing import Any
 
+from corepin_server.errors import UndeliveredError
+from corepin_server.pool.transport.mailbox import close_all
+
 _INLINE_BYTES = 16 * 1024
-_SPILLED = b"\0"
+_HEAD = struct.Struct("qq")
+"""The label, and how many descriptors must come along. If nothing follows it, the last of them holds the object."""
 _MOST_SOCKETS = 16
 
 
-def socket_pair() -> tuple[socket.socket, socket.socket]:
-    """Messages stay whole, so several threads or processes may share either end."""
-    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+def socket_pair(kind: int = socket.SOCK_SEQPACKET) -> tuple[socket.socket, socket.socket]:
+    """By default messages stay whole, so several threads or processes may share either end."""
+    try:
+        return socket.socketpair(socket.AF_UNIX, kind)
+    except OSError:
+        raise UndeliveredError from None
 
 
 class _Pickler(pickle.Pickler):
@@ -39,36 +47,46 @@ class _Unpickler(pickle.Unpickler):
         return socket.socket(fileno=self._descriptors[index])
 
 
-def send_object(channel: socket.socket, value: object) -> None:
-    """Sockets inside `value` move to the receiver: they are closed here."""
+def send_object(channel: socket.socket, value: object, label: int = 0) -> None:
+    """Sockets inside `value` move to the receiver: they are closed here. `label` arrives even if `value` cannot."""
     buffer = io.BytesIO()
     pickler = _Pickler(buffer)
     pickler.dump(value)
     descriptors = [each.fileno() for each in pickler.sockets]
     try:
         if buffer.tell() <= _INLINE_BYTES:
-            socket.send_fds(channel, [buffer.getvalue()], descriptors)
+            socket.send_fds(channel, [_HEAD.pack(label, len(descriptors)), buffer.getvalue()], descriptors)
             return
         with open(os.memfd_create("corepin-message"), "wb") as spill:
             spill.write(buffer.getbuffer())
             spill.seek(0)
-            socket.send_fds(channel, [_SPILLED], [*descriptors, spill.fileno()])
+            socket.send_fds(channel, [_HEAD.pack(label, len(descriptors) + 1)], [*descriptors, spill.fileno()])
+    except ConnectionError:
+        raise
+    except OSError:
+        channel.send(_HEAD.pack(label, -1))
     finally:
         for each in pickler.sockets:
             each.close()
 
 
 def receive_object(channel: socket.socket) -> Any:
-    """Blocks for the next object. Raises EOFError once the other end has gone."""
+    """Blocks for the next object. Raises EOFError once the other end has gone, or UndeliveredError."""
     try:
-        data, descriptors, _, _ = socket.recv_fds(channel, _INLINE_BYTES, _MOST_SOCKETS)
+        data, descriptors, _, _ = socket.recv_fds(channel, _HEAD.size + _INLINE_BYTES, _MOST_SOCKETS)
     except ConnectionError:
         raise EOFError from None
     if not data:
         raise EOFError
+    (label, count), data = _HEAD.unpack_from(data), data[_HEAD.size :]
+    if count != len(descriptors):
+        close_all(descriptors)
+        error = UndeliveredError()
+        error.label = label
+        raise error
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    if data == _SPILLED:
+    if not data:
         with open(descriptors.pop(), "rb") as spill:
             data = spill.read()
     return _Unpickler(data, descriptors).load()

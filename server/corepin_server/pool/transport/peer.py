@@ -13,9 +13,11 @@ from contextlib import suppress
 from typing import Any
 
 from corepin.errors import CorepinError
-from corepin_server.errors import UnavailableError
+from corepin_server.errors import UnavailableError, UndeliveredError
 from corepin_server.pool.tasks import spawn
 from corepin_server.pool.transport.messages import receive_object, send_object
+
+_RESEND_SECONDS = 0.1
 
 log = logging.getLogger("corepin")
 
@@ -28,8 +30,8 @@ class Peer:
         self.closed = asyncio.Event()
         self._channel = channel
         self._calls: dict[int, asyncio.Future[Any]] = {}
-        self._numbers = itertools.count()
-        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._numbers = itertools.count(1)
+        self._outbox: queue.SimpleQueue[tuple[int, str | None, object] | None] = queue.SimpleQueue()
         asyncio.get_running_loop().add_reader(channel.fileno(), self._read)
         # Sending on the loop would deadlock two processes whose socket buffers are both full.
         threading.Thread(target=self._write, name="corepin-peer", daemon=True).start()
@@ -39,24 +41,37 @@ class Peer:
             raise AttributeError(method)
 
         async def call(*args: Any) -> Any:
-            if self.closed.is_set():
-                raise UnavailableError("the server is stopping")
-            number = next(self._numbers)
-            self._calls[number] = answer = asyncio.get_running_loop().create_future()
-            self._outbox.put((number, method, args))
-            return await answer
+            while not self.closed.is_set():
+                number = next(self._numbers)
+                self._calls[number] = answer = asyncio.get_running_loop().create_future()
+                self._outbox.put((number, method, args))
+                try:
+                    return await answer
+                except UndeliveredError as error:
+                    if error.label != number:
+                        raise
+                # The call itself was lost, so it has not run. Without it a front end could keep a stale model.
+                await asyncio.sleep(_RESEND_SECONDS)
+            raise UnavailableError("the server is stopping")
 
         return call
 
     def _write(self) -> None:
         with self._channel:
             while (message := self._outbox.get()) is not None:
+                number, method, _ = message
                 with suppress(OSError):
-                    send_object(self._channel, message)
+                    send_object(self._channel, message, label=number if method else -number)
 
     def _read(self) -> None:
         try:
             number, method, payload = receive_object(self._channel)
+        except UndeliveredError as error:
+            if error.label > 0:
+                self._outbox.put((error.label, None, error))
+            else:
+                self._settle(-error.label, error)
+            return
         except EOFError:
             asyncio.get_running_loop().remove_reader(self._channel.fileno())
             self.closed.set()
