@@ -16,6 +16,7 @@ import uvloop
 from corepin.engines.heap import keep_heap
 from corepin.isolation import die_with_parent
 from corepin_server.access import Access
+from corepin_server.daemon.ports import connection_limits
 from corepin_server.grpc.server import GrpcServer
 from corepin_server.options import ServeOptions
 from corepin_server.pool.boundary import Control
@@ -55,8 +56,9 @@ class FrontEndServers(Router):
         keep_heap(32 * 2**20)
         helpers = Helpers(self.control, given.helpers, spare_bytes)
         service = Service(self, given.access, helpers, options.max_request_bytes, spare_bytes)
-        self._http = rest_server(create_app(service), service, given.listener, options)
-        self._grpc = GrpcServer(self, given.access, helpers, given.grpc_address)
+        limits = connection_limits()
+        self._http = rest_server(create_app(service), service, given.listener, limits.rest, options)
+        self._grpc = GrpcServer(self, given.access, helpers, given.grpc_address, limits.grpc)
         await self._grpc.start()
         await self._http.start()
         # Requests leave no cycles, so collections would only walk what start-up made, again and again.

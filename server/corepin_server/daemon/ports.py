@@ -3,9 +3,25 @@
 from __future__ import annotations
 
 import os
+import resource
 import socket
+from typing import NamedTuple
 
 from corepin.errors import ConfigError
+
+_OWN_DESCRIPTORS = 64
+
+
+class ConnectionLimits(NamedTuple):
+    rest: int
+    grpc: int
+    metrics: int
+
+
+def connection_limits() -> ConnectionLimits:
+    """For this process. Over a fifth of its descriptors stay free for workers, loads and large tensors."""
+    room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OWN_DESCRIPTORS
+    return ConnectionLimits(*(max(4, room // share) for share in (2, 4, 32)))
 
 
 def listen(host: str, port: int, flag: str, copies: int = 1) -> list[socket.socket]:

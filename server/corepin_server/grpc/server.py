@@ -25,6 +25,10 @@ _FOREVER = 2**31 - 1
 _SERVERS = 16
 """A grpc.aio server takes one new call per trip through its polling thread and the event loop. Several on one port
 split the connections, so that a trip brings many calls, which then share its wake-ups and a batch."""
+_LEAST_CONNECTIONS = 64
+"""For each server. It has its own limit, and the kernel spreads connections unevenly."""
+_HANDSHAKE_SECONDS = 10
+_IDLE_SECONDS = 60
 
 
 class _Health:
@@ -48,11 +52,12 @@ class _Health:
 
 
 class GrpcServer:
-    def __init__(self, router: Router, access: Access, helpers: Helpers, address: str) -> None:
+    def __init__(self, router: Router, access: Access, helpers: Helpers, address: str, most: int) -> None:
         self._service = InferenceService(router, access, helpers)
         for module in (health_pb2, reflection_pb2):
             POOL.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
-        self._servers = [self._listening(router, address) for _ in range(_SERVERS)]
+        count = max(1, min(_SERVERS, most // _LEAST_CONNECTIONS))
+        self._servers = [self._listening(router, address, most // count) for _ in range(count)]
 
     async def start(self) -> None:
         await asyncio.gather(*(server.start() for server in self._servers))
@@ -66,9 +71,9 @@ class GrpcServer:
             _, stopping = await asyncio.wait(stopping, timeout=0.05)
             quiet = 0.0 if self._service.unanswered else quiet + 0.05
 
-    def _listening(self, router: Router, address: str) -> grpc.aio.Server:
+    def _listening(self, router: Router, address: str, most: int) -> grpc.aio.Server:
         options = router.options
-        server = grpc.aio.server(options=_channel_options(options))
+        server = grpc.aio.server(options=_channel_options(options, most))
         server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(SERVICE.full_name, self._service.handlers())]
         )
@@ -86,13 +91,17 @@ class GrpcServer:
         return server
 
 
-def _channel_options(options: ServeOptions) -> list[tuple[str, int]]:
+def _channel_options(options: ServeOptions, most_connections: int) -> list[tuple[str, int]]:
     return [
         ("grpc.max_receive_message_length", min(options.max_request_bytes, _FOREVER)),
         ("grpc.max_send_message_length", -1),
         ("grpc.so_reuseport", 1),
         ("grpc.enable_channelz", 0),
         ("grpc.max_connection_age_ms", int(options.max_connection_age * 1000) or _FOREVER),
+        # At the limit grpc only closes new connections, so unused ones must time out.
+        ("grpc.max_allowed_incoming_connections", most_connections),
+        ("grpc.server_handshake_timeout_ms", 1000 * _HANDSHAKE_SECONDS),
+        ("grpc.max_connection_idle_ms", 1000 * _IDLE_SECONDS),
         # Clients and proxies that ping an idle connection would otherwise be cut off for it.
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.min_ping_interval_without_data_ms", 1000),

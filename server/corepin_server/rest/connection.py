@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from time import monotonic
 from typing import Any, ClassVar
@@ -40,6 +40,11 @@ def _infer_route(url: bytes) -> tuple[str, str] | None:
     return (unquote(found[1]), unquote(found[2] or b"")) if found else None
 
 
+def last_response(error: CorepinError) -> bytes:
+    status, headers, body = error_response(error)
+    return _head(status, headers, len(body), False) + body
+
+
 @lru_cache(maxsize=1024)
 def _head(status: int, headers: ExtraHeaders, size: int, keep_alive: bool) -> bytes:
     fields = [*headers, (b"content-length", b"%d" % size), *([] if keep_alive else [(b"connection", b"close")])]
@@ -55,7 +60,9 @@ class _Shortcut:
 
 
 class Connection(HttpToolsProtocol):
-    service: ClassVar[Service]
+    service: ClassVar[Service | None] = None
+    """None on a port that has no infer route."""
+    on_closed: Callable[[Connection], None]
     cycle: Any
     url: bytes
     _infer: HttpInfer | None = None
@@ -74,6 +81,7 @@ class Connection(HttpToolsProtocol):
         self._arriving_since = self._quiet_since = monotonic()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.on_closed(self)
         if type(self.cycle) is _Shortcut:
             self.cycle = None
         super().connection_lost(exc)
@@ -103,7 +111,7 @@ class Connection(HttpToolsProtocol):
         self._in_head = False
         free = (self.cycle is None or self.cycle.response_complete) and not self.flow.write_paused
         route = _infer_route(self.url) if free and len(self.url) < 1024 and parser.get_method() == b"POST" else None
-        if route is None:
+        if route is None or self.service is None:
             request = self.url, self.headers, self.expect_100_continue
             super().on_message_begin()
             self.url, self.headers, self.expect_100_continue = request
@@ -172,12 +180,19 @@ class Connection(HttpToolsProtocol):
         else:
             super().shutdown()
 
+    def idle_since(self) -> float:
+        """0 during a request. The first one counts only once its headers are complete."""
+        if self.cycle is None or (self.cycle.response_complete and not self._arriving_since):
+            return self._quiet_since
+        return 0.0
+
     def check_pace(self, now: float) -> None:
         """Called once a second."""
         unread = self.transport.get_write_buffer_size()
         if not unread or unread != self._unread[0]:
             self._unread = (unread, now)
-        earned = min(self._arrived_bytes, self.service.max_request_bytes) / SLOWEST_BYTES_PER_SECOND
+        most_bytes = self.service.max_request_bytes if self.service else 0
+        earned = min(self._arrived_bytes, most_bytes) / SLOWEST_BYTES_PER_SECOND
         refused = self.cycle is not None and self.cycle.response_complete and not self._in_head
         if now - self._unread[1] > PATIENCE_SECONDS:
             self.transport.abort()
@@ -204,8 +219,7 @@ class Connection(HttpToolsProtocol):
         elif not self.transport.is_closing() and (
             self.cycle is None or (self.cycle.response_complete and self._in_head)
         ):
-            status, headers, body = error_response(error)
-            self._write(status, headers, [body], keep_alive=False)
+            self.transport.write(last_response(error))
         self.transport.close()
 
     def _decline_upgrade(self, rest: bytes) -> None:
