@@ -28,7 +28,10 @@ SCHEDULES = {
 
 
 @pytest.fixture
-def pool(tmp_path):
+def pool(tmp_path, monkeypatch):
+    from openvino._pyopenvino import InferRequest
+
+    monkeypatch.setattr(InferRequest, "infer", faults.failing_on_short(InferRequest.infer))
     return faults.save_pool(tmp_path / "pool.onnx")
 
 
@@ -37,10 +40,10 @@ def pool(tmp_path):
     [
         (save_mlp, (2, 8), ScheduleConfig(type="opengl"), "mnn/opengl is unavailable"),
         (save_mlp, (2, 8), ScheduleConfig(engine="openvino", type="metal"), "no build of openvino"),
-        (faults.save_determinant, (2, 3, 3), OPENVINO, "OpenVINO cannot load"),
-        (faults.save_shrink, (9, 3), ScheduleConfig(engine="mnn"), "differs from the reference"),
+        (faults.save_determinant, (2, 3, 3), OPENVINO, 'Det node that makes "y" is not on'),
+        (faults.save_ill_conditioned, (9, 3), ScheduleConfig(engine="mnn"), "differs from the reference"),
     ],
-    ids=["absent", "never offered", "fails to load", "fails verification"],
+    ids=["absent", "never offered", "has no eligible node", "fails verification"],
 )
 def test_the_backup_stands_in_for_a_primary_that_cannot_serve(tmp_path, caplog, save_model, shape, schedule, words):
     path, inputs = save_model(tmp_path / "m.onnx"), {"x": random(*shape)}
@@ -55,7 +58,7 @@ def test_the_backup_stands_in_for_a_primary_that_cannot_serve(tmp_path, caplog, 
 
 def test_without_a_backup_a_primary_that_cannot_serve_is_an_error(tmp_path):
     with pytest.raises(BackendUnavailableError, match=r"differs from the reference.*backup_type is none"):
-        Session(faults.save_shrink(tmp_path / "m.onnx"), ScheduleConfig(engine="mnn", backup_type="none"))
+        Session(faults.save_ill_conditioned(tmp_path / "m.onnx"), ScheduleConfig(engine="mnn", backup_type="none"))
 
 
 def test_a_failed_run_is_answered_by_the_backup(pool, caplog):
@@ -127,10 +130,10 @@ def test_no_schedule_lets_an_engines_shortcuts_change_an_answer(tmp_path, caplog
     path = faults.save_shortcuts(tmp_path / "m.onnx")
     session = Session(path, schedule)
     assert session.fallback_reason is None
-    for inputs in faults.BEYOND_SHORTCUTS.values():
+    for inputs in (*faults.WIDE_INTEGERS, *faults.NOT_FINITE):
         answer = session.infer(inputs)
         np.testing.assert_equal(answer.outputs, plain_onnxruntime(path, inputs))
-        assert answer.backend == REFERENCE
+        assert answer.backend == (session.backend if np.isfinite(inputs["x"]).all() else REFERENCE)
     for inputs in faults.BAD_IDS:
         with pytest.raises(InvalidInputError):
             session.run(inputs)
@@ -149,7 +152,7 @@ def test_an_image_smaller_than_a_window_is_an_error_though_the_engine_would_answ
     assert session.infer({"x": random(1, 1, 4, 9)}).backend == f"{engine}/cpu"
 
 
-@pytest.mark.parametrize("name", ["auto", "all", "openvino", "low"])
+@pytest.mark.parametrize("name", SCHEDULES)
 def test_a_model_that_computes_in_float64_runs_on_the_reference(tmp_path, name):
     answer = Session(faults.save_doubles(tmp_path / "m.onnx"), SCHEDULES[name]).infer({"x": np.array([1 + 1e-12])})
     assert (answer.outputs["y"].item(), answer.backend) == (2 + 2e-12, REFERENCE)

@@ -1,5 +1,6 @@
 """Models that real engines get wrong, an installation of OpenVINO that breaks on demand, and lack of descriptors."""
 
+import inspect
 import resource
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,31 +12,50 @@ from tests.support.models import write
 
 REFERENCE = "onnxruntime/cpu"
 LONG = {"x": np.arange(9, dtype="f").reshape(1, 1, 9)}
-SHORT = {"x": np.float32([[[1, 5]]])}
+SHORT = {"x": np.float32([[[1, 5, 2]]])}
 ORDINARY = {"ids": np.array([0, 9]), "count": np.array([3, -4]), "x": np.float32([-1, 2])}
-BEYOND_SHORTCUTS = {
-    "wide integer": ORDINARY | {"count": np.array([2**40, 1])},
-    "sum beyond 32 bits": ORDINARY | {"count": np.array([2**31 - 1, 1])},
-    "nan": ORDINARY | {"x": np.float32([np.nan, 2])},
-    "infinity": ORDINARY | {"x": np.float32([np.inf, -np.inf])},
-    "negative index": ORDINARY | {"ids": np.array([-1, -10])},
-}
+WIDE_INTEGERS = [
+    ORDINARY | {"count": np.array([2**40, 1])},
+    ORDINARY | {"count": np.array([2**31 - 1, 1])},
+    ORDINARY | {"ids": np.array([-1, -10])},
+]
+NOT_FINITE = [ORDINARY | {"x": np.float32([np.nan, 2])}, ORDINARY | {"x": np.float32([np.inf, -np.inf])}]
 BAD_IDS = [ORDINARY | {"ids": np.array([0, bad])} for bad in (10, -11, 2**32)]
 
 
+def failing_on_short(infer):
+    """Wraps OpenVINO's `InferRequest.infer`, since no input is known that passes the guard and then fails there."""
+
+    def run(request, inputs, *options):
+        if list(inputs[0].shape) == [1, 1, 3]:
+            raise RuntimeError("injected fault")
+        return infer(request, inputs, *options)
+
+    return run
+
+
 def save_pool(path):
-    """OpenVINO answers LONG and fails on SHORT, which is shorter than the window. The reference answers both."""
+    """Takes LONG and SHORT. The answer to SHORT is 5."""
     return save(path, "g (float[N, 1, L] x) => (float[N, 1, M] y) { y = MaxPool<kernel_shape=[3], strides=[2]>(x) }")
 
 
 def save_determinant(path):
-    """OpenVINO has no Det."""
+    """Det is on no engine's list."""
     return save(path, "g (float[N, 3, 3] x) => (float[N] y) { y = Det(x) }")
 
 
-def save_shrink(path):
-    """MNN loads Shrink, and answers it wrongly."""
-    return save(path, "g (float[N, 3] x) => (float[N, 3] y) { y = Shrink(x) }")
+def save_ill_conditioned(path):
+    """Magnifies the last bits of a Tanh, in which engines differ, until they are the answer."""
+    text = """g (float[N, 3] x) => (float[N, 3] y) {
+        small = Mul(x, hundredth)
+        bent = Tanh(small)
+        square = Mul(small, small)
+        cube = Mul(square, small)
+        third = Div(cube, three)
+        series = Sub(small, third)
+        y = Sub(bent, series)
+    }"""
+    return save(path, text, hundredth=np.float32(0.01), three=np.float32(3))
 
 
 def save_shortcuts(path):
@@ -71,7 +91,10 @@ def out_of_descriptors(pid=0):
 
 
 class FaultyOpenVino:
-    """A process that has `folder` first on its import path meets the fault when it imports OpenVINO."""
+    """A process that has `folder` first on its import path meets the fault when it imports OpenVINO.
+
+    Its OpenVINO always fails on SHORT.
+    """
 
     def __init__(self, folder):
         self.folder = Path(folder)
@@ -92,6 +115,11 @@ class FaultyOpenVino:
             import openvino
             """,
         )
+        with (self.folder / "openvino.py").open("a") as module:
+            module.write(inspect.getsource(failing_on_short))
+            module.write(
+                "Request = openvino._pyopenvino.InferRequest\nRequest.infer = failing_on_short(Request.infer)\n"
+            )
 
     def start(self, fault):
         (self.folder / fault).touch()

@@ -18,13 +18,12 @@ _RANGE_IN_MEDIANS = 10
 """A thousand normally distributed values span about this many times their median magnitude."""
 _GAP = 1e3
 """Magnitudes above this, and this many times the next smaller one, are not ordinary."""
-_BESIDE_ZERO = 1e-2
 
 
 def difference(expected: Sequence[Array], actual: Sequence[Array]) -> float:
     """The largest error of any element, as a share of its own magnitude plus the ordinary one in its output.
 
-    For exact types, it is the share of wrong elements.
+    That sum counts for no more than the output's range. For exact types, it is the share of wrong elements.
     """
     return max((_difference(want, got) for want, got in zip(expected, actual, strict=True)), default=0.0)
 
@@ -43,20 +42,23 @@ def _difference(expected: Array, actual: Array) -> float:
     want, got = want[finite], got[finite]
     if want.size == 0:
         return 0.0
-    return float((np.abs(want - got) / (np.abs(want) + _ordinary_magnitude(want))).max())
+    return float((np.abs(want - got) / np.minimum(np.abs(want) + _ordinary_magnitude(want), _range(want))).max())
+
+
+def _range(values: Array) -> float:
+    """An output that is nearly constant has no range to speak of, and rounding alone would exceed it."""
+    largest, spread = np.abs(values).max(), np.ptp(values)
+    return float(max(spread, largest / 100) if spread else largest or 1.0)
 
 
 def _ordinary_magnitude(values: Array) -> float:
     """About the range of the values, were there no outliers and no stand-ins for minus infinity among them."""
     sizes = np.sort(np.abs(values[values != 0]))
-    if not sizes.size:
-        return _BESIDE_ZERO
     gaps = np.flatnonzero((sizes[1:] >= _GAP) & (sizes[1:] >= _GAP * sizes[:-1]))
     ordinary = sizes[: gaps[0] + 1] if gaps.size else sizes
-    # Probabilities are mostly near zero, and engines agree on them only to a share of the largest.
-    usual = max(_RANGE_IN_MEDIANS * ordinary[(len(ordinary) - 1) // 2], 1.0)
-    # An output that is nearly constant has no range to speak of.
-    return float(min(usual, max(np.ptp(values[np.abs(values) <= ordinary[-1]]), ordinary[-1])))
+    median = ordinary[(len(ordinary) - 1) // 2] if ordinary.size else 0.0
+    # Probabilities are mostly near zero, and engines agree on them only to a share of one.
+    return float(max(_RANGE_IN_MEDIANS * median, 1.0))
 
 
 def has_evidence(expected: Array) -> bool:

@@ -120,8 +120,9 @@ class _Contest:
             chosen, why = self._race(baseline)
         else:
             chosen, why = self._named(schedule)
+        eligible = all(trial.eligible for trial in self.trials)
         backup, no_backup = self._backup()
-        if not chosen and backup is None:
+        if not chosen and backup is None and eligible:
             raise BackendUnavailableError(f"{why}; {no_backup}")
         return Plan(
             signature=study.signature,

@@ -37,6 +37,8 @@ class Trial:
     settled: bool = True
     """False where another try could well end differently."""
     partitions: tuple[PartitionInfo, ...] = ()
+    eligible: bool = True
+    """False where the backend may run too little of the model, which is no failure."""
 
 
 def seconds_per_row(study: Study, seconds: tuple[float, ...]) -> float:
@@ -54,7 +56,7 @@ def try_target(
     except TimedOutError as error:
         return Trial(target, problem=str(error), settled=False)
     except IneligibleError as error:
-        return Trial(target, problem=str(error))
+        return Trial(target, problem=str(error), eligible=False)
     except CorepinError as error:
         return Trial(target, problem=f"failed: {error}")
 

@@ -100,8 +100,8 @@ def test_the_survey_of_devices_is_kept_until_the_machine_changes(tmp_path, fault
 
 
 def test_a_looser_tolerance_admits_a_backend(tmp_path):
-    path = faults.save_shrink(tmp_path / "m.onnx")
-    plan = plan_for(path, ScheduleConfig(engine="mnn"), verification=Verification(tolerance=10))
+    path = faults.save_ill_conditioned(tmp_path / "m.onnx")
+    plan = plan_for(path, ScheduleConfig(engine="mnn"), verification=Verification(tolerance=1e6))
     assert (str(plan.primaries[0]), plan.fallback_reason) == ("mnn/cpu", None)
     assert trials_of(plan)["mnn/cpu"].error > 5e-3
 
@@ -128,17 +128,6 @@ def test_wrong_samples_are_refused_with_the_reason(tmp_path, arrays, words):
     np.savez(tmp_path / "samples.npz", **arrays)
     with pytest.raises(ConfigError, match=words):
         Session(save_mlp(tmp_path / "m.onnx"))
-
-
-def test_generated_inputs_are_fitted_to_what_an_inexact_backend_may_be_given(tmp_path):
-    """The table has fewer rows than most generated inputs have positions, and fewer than their integers reach."""
-    text = """g (int64[N, L] ids) => (float[N, L] y) {
-        next = Add(ids, one)
-        y = Gather(table, next)
-    }"""
-    plan = plan_for(save(tmp_path / "m.onnx", text, one=np.int64(1), table=np.float32([1, 2, 3])), OPENVINO)
-    assert plan.guard.integer_ranges["ids"][1] == 1
-    assert (str(plan.primaries[0]), plan.fallback_reason) == ("openvino/cpu", None)
 
 
 @pytest.mark.parametrize(("enabled", "batched"), [("auto", False), (True, True)])

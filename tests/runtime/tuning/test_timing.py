@@ -14,7 +14,7 @@ SAMPLES = [{"x": random(1, 8, seed=seed)} for seed in range(7)]
 @pytest.fixture
 def setup(tmp_path):
     schedule = ScheduleConfig(type="cpu", engine="onnxruntime", num_threads=1)
-    return Setup(open_model(save_mlp(tmp_path / "m.onnx")), schedule, detect_machine(), None, Cache())
+    return Setup(open_model(save_mlp(tmp_path / "m.onnx")), schedule, detect_machine(), Cache())
 
 
 def test_answers_keep_the_samples_order_across_lanes(setup):

@@ -26,8 +26,8 @@ SCHEDULES = {
 }
 MODELS = {
     "absent": (save_mlp, "{default: {type: opengl}}"),
-    "unloadable": (faults.save_determinant, OPENVINO),
-    "wrong": (faults.save_shrink, "{default: {engine: mnn}}"),
+    "ineligible": (faults.save_determinant, OPENVINO),
+    "wrong": (faults.save_ill_conditioned, "{default: {engine: mnn}}"),
     "failing": (faults.save_pool, OPENVINO),
     "dying": (save_mlp, OPENVINO),
     "doubles": (faults.save_doubles, OPENVINO),
@@ -104,7 +104,7 @@ def daemon(root, paths, faulty):
     ("model", "inputs", "words"),
     [
         ("absent", X, "mnn/opengl is unavailable"),
-        ("unloadable", {"x": random(2, 3, 3)}, "OpenVINO cannot load"),
+        ("ineligible", {"x": random(2, 3, 3)}, 'Det node that makes "y" is not on'),
         ("wrong", {"x": random(9, 3)}, "differs from the reference"),
         ("doubles", {"x": np.array([1 + 1e-12, 0])}, "could answer wrongly"),
     ],
@@ -167,12 +167,13 @@ def test_no_schedule_lets_a_shortcut_change_an_answer_and_bad_input_trips_nothin
     primary = daemon.session("shortcuts", schedule)["backend"]
     assert (primary != REFERENCE) or schedule in ("default", "all")
     with daemon.grpc_client() as client:
-        for inputs in faults.BEYOND_SHORTCUTS.values():
+        for inputs in (*faults.WIDE_INTEGERS, *faults.NOT_FINITE):
             tensors = triton_inputs(tritonclient.grpc, inputs)
             result = client.infer("shortcuts", tensors, parameters={"schedule": schedule})
             for name, expected in plain_onnxruntime(paths["shortcuts"], inputs).items():
                 np.testing.assert_equal(result.as_numpy(name), expected)
-            assert result.get_response().parameters["backend"].string_param == REFERENCE
+            backend = result.get_response().parameters["backend"].string_param
+            assert backend == (primary if np.isfinite(inputs["x"]).all() else REFERENCE)
     for inputs in faults.BAD_IDS * 2:
         assert daemon.post("shortcuts", inputs, schedule=schedule).status_code == 400
     assert served_by(daemon, "shortcuts", faults.ORDINARY, schedule=schedule) == {"backend": primary}

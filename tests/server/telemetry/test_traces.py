@@ -32,7 +32,7 @@ def daemon(tmp_path_factory, receiver):
     folder = tmp_path_factory.mktemp("models")
     save_adder(folder / "adder/model.onnx", 1)
     write(folder / "adder/corepin.yaml", "schedules: {gpu: {type: metal}}")
-    save(folder / "double.onnx", "g (int64[N] x) => (int64[N] y) { y = Add(x, x) }")
+    save(folder / "double.onnx", "g (float[N] x) => (float[N] y) { y = Add(x, x) }")
     Gate(folder / "gate").shut()
     environment = {
         "OTEL_EXPORTER_OTLP_ENDPOINT": receiver.grpc_endpoint,
@@ -96,13 +96,13 @@ def test_a_backup_that_stands_in_for_an_absent_device_shows_as_a_fallback(daemon
 
 @pytest.mark.skipif(not find_spec("openvino"), reason="OpenVINO has no wheel for this platform")
 def test_a_request_that_the_primary_passes_on_shows_both_runs(daemon, receiver):
-    root = traced(daemon, receiver, model="double", inputs={"x": np.array([1234567890123])}, engine="openvino")
+    root = traced(daemon, receiver, model="double", inputs={"x": np.float32([2**40])}, engine="openvino")
     phases = receiver.children(root)
     assert names(phases) == ["decode", "queue", "compute", "fallback", "encode"]
     first, second = phases[2], receiver.children(phases[3])[1]
     assert (first.attributes["corepin.backend"], first.error) == ("openvino/cpu", "DivertedError")
     assert (second.attributes["corepin.backend"], second.error, root.error) == ("onnxruntime/cpu", None, None)
-    assert "1234567890123" not in repr(receiver.spans)
+    assert "10995116" not in repr(receiver.spans)
 
 
 def test_a_worker_that_dies_fails_the_run_and_the_request(daemon, receiver):

@@ -7,13 +7,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from corepin.delegates.report import Partitioned
 
 from corepin import EngineKernel, InvalidInputError, PythonKernel, ScheduleConfig, Session, TensorSpec
+from corepin.delegates.network import PartitionedNetwork
 from corepin.engines import LoadOptions
 from corepin.errors import BackendUnavailableError, LoadError, RunError
 from corepin.model_file import open_model
-from corepin.planning import rules
 from corepin.target import load_target
 from tests.support.engines import assert_close, random
 from tests.support.graphs import onnx_model, plain_onnxruntime, save, save_mlp
@@ -277,7 +276,7 @@ def test_edited_code_is_verified_again(mlp):
 def test_lanes_run_at_once_and_their_times_add_up(mlp):
     target = split(mlp, RELU_ON_OPENVINO).plan.primaries[0]
     network = load_target(open_model(mlp), target, LoadOptions(lanes=2))
-    assert isinstance(network, Partitioned)
+    assert isinstance(network, PartitionedNetwork)
     lanes = [network.open_lane() for _ in range(2)]
     assert network.partition_seconds() == [0, 0, 0]
 
@@ -292,23 +291,14 @@ def test_lanes_run_at_once_and_their_times_add_up(mlp):
     assert all(seconds > 0 for seconds in network.partition_seconds())
 
 
-@pytest.fixture
-def with_determinant(tmp_path):
-    text = "g (float[N, 2, 2] x) => (float[N] y) { a = Tanh(x) b = Det(a) y = Neg(b) }"
-    return save(tmp_path / "m.onnx", text)
+def test_a_delegate_leaves_the_reference_what_its_engine_may_not_run(tmp_path):
+    text = "g (int64[N] ids) => (float[N, 4] y) { row = Gather(table, ids) y = MatMul(row, matrix) }"
+    path = save(tmp_path / "m.onnx", text, table=random(9, 8), matrix=random(8, 4))
+    session = split(path, {"engine": "openvino", "ops": ["Gather", "MatMul"]})
+    assert layout(session) == [("onnxruntime/cpu", 1), ("openvino/cpu", 1)]
+    assert_matches_whole(session, path, {"ids": np.array([-1, 3])})
 
 
-def test_a_backend_that_lacks_an_operator_keeps_the_rest_if_that_wins(with_determinant, monkeypatch):
-    monkeypatch.setattr(rules, "MIN_GAIN_SHARE", -np.inf)
-    monkeypatch.setattr(rules, "MIN_GAIN_SECONDS", -np.inf)
-    session = Session(with_determinant, ScheduleConfig(engine="openvino"), cache_dir=with_determinant.parent)
-    assert layout(session) == [("openvino/cpu", 1), ("onnxruntime/cpu", 1), ("openvino/cpu", 1)]
-    assert session.backend == "openvino/cpu"
-    assert_matches_whole(session, with_determinant, {"x": random(3, 2, 2)})
-
-
-def test_a_split_that_does_not_win_leaves_the_model_to_the_backup(with_determinant, monkeypatch):
-    monkeypatch.setattr(rules, "MIN_GAIN_SECONDS", np.inf)
-    session = Session(with_determinant, ScheduleConfig(engine="openvino"))
-    assert layout(session) == [("onnxruntime/cpu", 3)]
-    assert "with Det on onnxruntime/cpu it is not clearly faster" in session.fallback_reason
+def test_responses_name_the_backend_that_does_most_of_the_work(mlp):
+    most, least = ({"engine": "mnn", "ops": [name]} for name in ("Gemm", "MatMul"))
+    assert [split(mlp, each).infer(X).backend for each in (most, least)] == ["mnn/cpu", "onnxruntime/cpu"]
