@@ -8,12 +8,12 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["corepin_server.rest", "corepin_server.grpc", "corepin_server.pool"]):
+with atheris.instrument_imports(include=["corepin_server.rest", "corepin_server.grpc", "corepin_server.protocol"]):
     from corepin.errors import CorepinError
     from corepin_server.errors import status_of
     from corepin_server.grpc import decoding as grpc
-    from corepin_server.pool.raw import DATATYPES, from_raw
     from corepin_server.proto import pb
+    from corepin_server.protocol.raw import DATATYPES, from_raw
     from corepin_server.rest import decoding as rest
     from corepin_server.rest.encoding import preferred_encoding
 

@@ -24,8 +24,8 @@ from bench.tables import number
 from bench.wire import HOST, JSON_LENGTH, BenchError
 from corepin import Session
 from corepin.datatype import Array, DataType
-from corepin_server.pool.raw import to_raw
 from corepin_server.proto import pb
+from corepin_server.protocol.raw import to_raw
 from tests.support.models import save_identity, write
 
 TITLE = "Each interface"

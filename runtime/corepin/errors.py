@@ -46,10 +46,15 @@ def summarize(error: BaseException, limit: int = 400) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
 
 
+def printable(text: str) -> str:
+    """Control characters escaped, so that users' text stays text in a message, a log or a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def quote(name: object, limit: int = 80) -> str:
     """A caller's word as it may appear in a message: bounded, with control characters escaped."""
     text = str(name)
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:limit])
+    shown = printable(text[:limit])
     return f'"{shown}..."' if len(text) > limit else f'"{shown}"'
 
 

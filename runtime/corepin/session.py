@@ -21,11 +21,14 @@ from corepin.errors import ConfigError, CorepinError, InvalidInputError
 from corepin.fallback import Detour, Fallback, log_fallback
 from corepin.model_file import ModelFile, open_model
 from corepin.planning.plan import Plan
-from corepin.planning.planner import make_plan
+from corepin.planning.planner import make_plan, settle_plan
 from corepin.schedule import MSConfig, ScheduleConfig
 from corepin.settings import SAMPLES_FILE, ModelSettings, Verification
 from corepin.target import Target, load_options, load_target
 from corepin.tensor import Tensor
+
+_RACE_SECONDS = 30.0
+"""For each 100 MB. The caller waits for it."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ class Session:
         if settings is None:
             samples = self._model.path.with_name(SAMPLES_FILE)
             settings = ModelSettings(verification=Verification(samples=samples if samples.is_file() else None))
-        self.plan = plan = make_plan(self._model, self.config, settings, self._cache)
+        plan = make_plan(self._model, self.config, settings, self._cache)
+        self.plan = plan = settle_plan(plan, self._model, self.config, settings, self._cache, _RACE_SECONDS)
         self.signature = plan.signature
         if plan.fallback_reason:
             log_fallback(self._name, plan.primaries[0], plan.fallback_reason)

@@ -15,12 +15,12 @@ from corepin.datatype import Array, DataType
 from corepin.engines import mindspore_bridge
 from corepin.engines.base import LoadOptions
 from corepin.engines.boundary import ShapeError
-from corepin.engines.child import Child
 from corepin.errors import LoadError, RunError, summarize
+from corepin.process import Child
 from corepin.schedule import CpuBindMode, Level
 from corepin.signature import TensorSpec
 
-_ENVIRONMENT = {"GLOG_v": "3", "GLOG_logtostderr": "1", "OPENBLAS_NUM_THREADS": "1"}
+_ENVIRONMENT = {"GLOG_v": "3", "GLOG_logtostderr": "1"}
 _LOGGED_ERROR = re.compile(r"^\[(?:ERROR|CRITICAL)\].*?:\d+\] \S+\] (?!prim is nullptr)(.*)$", re.MULTILINE)
 """The converter logs "prim is nullptr" for healthy models too."""
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from corepin.cache import Cache
-from corepin.engines.child import Child
 from corepin.engines.mnn_graph import read_graph
 from corepin.engines.mnn_library import import_extension
 from corepin.errors import LoadError, summarize
 from corepin.graph.onnx_file import edited_copy
 from corepin.model_file import ModelFile, read_onnx
+from corepin.process import Child
 
 if TYPE_CHECKING:
     import onnx

@@ -7,7 +7,6 @@ import functools
 import importlib
 import importlib.machinery
 import importlib.util
-import os
 import struct
 import sys
 import threading
@@ -16,6 +15,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from corepin.process import memory_file
 
 _PT_LOAD, _PT_GNU_STACK, _PF_X = 1, 0x6474E551, 1
 _CAPTURE_BYTES = 4096
@@ -77,7 +78,7 @@ def import_without_executable_stack(name: str, file: Path) -> ModuleType:
     for bundled in file.parent.glob("mnn.libs/*.so*"):
         ctypes.CDLL(str(bundled))  # The copy cannot find them by its own location.
     # Left open, as the loader knows a library by its path and would take the next one at this number for it.
-    copy = os.memfd_create(name)
+    copy = memory_file(name)
     with open(copy, "wb", closefd=False) as target:
         target.write(_mended(bytearray(file.read_bytes())))
     loader = importlib.machinery.ExtensionFileLoader(name, f"/proc/self/fd/{copy}")

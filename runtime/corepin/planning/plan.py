@@ -38,7 +38,8 @@ class Plan:
     recipe: Recipe | None
     """Generates an input that the model is known to answer."""
     retry_safe: bool
-    race_postponed: bool = False
+    settled: bool = True
+    """False while a race is still to come."""
 
     def seconds_on(self, target: Target) -> float:
         return next((trial.seconds for trial in self.trials if trial.target == target and trial.seconds), 1.0)
@@ -53,6 +54,7 @@ class Plan:
         return {
             "backend": str(target),
             "why": self.why,
+            "settled": self.settled,
             "backup": self.backup and str(self.backup),
             "fallback_reason": self.fallback_reason,
             "devices": [str(each) for each in self.primaries],

@@ -75,7 +75,9 @@ def study_model(
     options: LoadOptions,
     probe: bool,
     delegates: tuple[Delegate, ...] = (),
+    batching: BatchPlan | None = None,
 ) -> Study:
+    """`batching` is what an earlier study found, before traffic could disturb its timings."""
     reference, network, kernels = _load_reference(model, reference, options, delegates)
     signature = network.signature
     analysis = _analyze(model, network, settings, options, kernels)
@@ -109,7 +111,9 @@ def study_model(
     typical, clock = cases[0].inputs, clock_for(reference.backend)
     others = [case.inputs for case in cases[1:] if _row_shapes(case.inputs) == _row_shapes(typical)][:3]
     subject = Subject(runner, signature, clock, typical, recipe or Recipe(), make, others)
-    batching = plan_batching(subject, settings.batching, replace(analysis.proof, apart=apart, reason=reason))
+    batching = batching or plan_batching(
+        subject, settings.batching, replace(analysis.proof, apart=apart, reason=reason)
+    )
     size = sum(array.nbytes for array in typical.values()) or 1
     rows = min(_TIMED_BATCH_ROWS, batching.max_rows, batching.max_bytes // size) if batching.speeds_up else 1
     batched = _answered(runner, signature, [repeat_rows(typical, rows)]) if rows > 1 and apart else []

@@ -12,15 +12,15 @@ from corepin.delegates.network import PartitionedNetwork, PartitionInfo
 from corepin.engines import LoadOptions
 from corepin.errors import CorepinError, IneligibleError, quote
 from corepin.guard import DivertedError
-from corepin.isolation import TimedOutError, call_isolated, outcome
 from corepin.model_file import ModelFile
 from corepin.planning.measure import difference, has_evidence
 from corepin.planning.study import Study, time_partitions, time_typical
+from corepin.process import TimedOutError, call_isolated, outcome
 from corepin.schedule import DelegateObject
 from corepin.target import Target, load_target, standing_in
 
 T = TypeVar("T")
-_NICE = 10
+_NICE = 3
 _REMATCH_TURNS = 5
 _NO_CASES = "cannot be verified: no valid input could be generated; add a samples.npz"
 
@@ -67,6 +67,8 @@ def rematch(
     """Times a close winner again, in turns with the reference: a machine's speed drifts by as much as the margin."""
     try:
         ratio = call_for(trial.target, _time_in_turns, model, trial.target, study, options, timeout=timeout)
+    except TimedOutError:
+        return replace(trial, settled=False)
     except CorepinError:
         return trial
     return replace(trial, seconds=ratio * (baseline.seconds or 0.0))

@@ -10,7 +10,7 @@ from enum import StrEnum
 from itertools import takewhile
 
 from corepin.batch import BatchPlan
-from corepin.planning import rules
+from corepin.planning import race
 from corepin.schedule import EngineName, ForwardType, Level, ScheduleConfig
 from corepin.settings import DEFAULT_SCHEDULE, ModelSettings
 from corepin.tuning.accuracy import Accuracy
@@ -82,7 +82,7 @@ class Limits:
     p99_ms: float | None = None
 
     def is_accurate(self, accuracy: Accuracy) -> bool:
-        return accuracy.worst <= rules.AUTO_TOLERANCE if self.max_error is None else accuracy.error <= self.max_error
+        return accuracy.worst <= race.AUTO_TOLERANCE if self.max_error is None else accuracy.error <= self.max_error
 
     def is_prompt(self, speed: Speed) -> bool:
         return self.p99_ms is None or speed.p99_ms <= self.p99_ms
@@ -132,7 +132,7 @@ def best_of(results: Sequence[Result], limits: Limits) -> Result:
 
 def _plainness(result: Result) -> tuple[float, ...]:
     variant, speed = result.variant, result.speed
-    error = 0.0 if result.accuracy.worst <= rules.AUTO_TOLERANCE else result.accuracy.error
+    error = 0.0 if result.accuracy.worst <= race.AUTO_TOLERANCE else result.accuracy.error
     return error, variant != Variant(EngineName.ONNXRUNTIME), speed.threads, speed.batch, -speed.rate
 
 
@@ -187,6 +187,6 @@ def tuned_settings(source: ModelSettings, chosen: Result, original: BatchPlan, t
         # Fixed scales cannot mix rows. But a float's last bit can tip a value to the next step, which fails the probe.
         batching = batching if tuned.enabled else replace(batching, enabled=True)
     # The margin is for another processor's rounding.
-    if 2 * chosen.drift > rules.tolerance_for(schedule, verification.tolerance):
+    if 2 * chosen.drift > race.tolerance_for(schedule, verification.tolerance):
         verification = replace(verification, tolerance=round_up(2 * chosen.drift))
     return ModelSettings({**source.schedules, DEFAULT_SCHEDULE: schedule}, batching, verification)

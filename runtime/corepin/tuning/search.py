@@ -12,12 +12,11 @@ from corepin.cpu import Machine, cpu_identity
 from corepin.engines import LoadOptions, get_engine
 from corepin.errors import ConfigError, CorepinError, LoadError
 from corepin.graph.onnx_file import declared_signature
-from corepin.isolation import call_isolated
 from corepin.model_file import ONNX, ModelFile
-from corepin.planning.planner import all_backends
+from corepin.planning.devices import all_backends, why_unavailable
 from corepin.planning.samples import load_samples
 from corepin.planning.study import Study, study_model
-from corepin.planning.survey import survey
+from corepin.process import call_isolated
 from corepin.schedule import EngineName, ForwardType, ScheduleConfig
 from corepin.settings import DEFAULT_SCHEDULE, SAMPLES_FILE, ModelSettings
 from corepin.target import reference_target
@@ -178,5 +177,5 @@ class _Search:
 
 def _cpu_engines() -> list[EngineName]:
     readers = [each for each in all_backends() if ONNX in get_engine(each.engine).formats]
-    absent = survey(each for each in readers if each.type is ForwardType.CPU)
+    absent = why_unavailable(each for each in readers if each.type is ForwardType.CPU)
     return [backend.engine for backend, reason in absent.items() if reason is None]

@@ -10,13 +10,12 @@ def backends(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")
     """List each backend, available or why not, with the CPU budget and core tiers."""
     from corepin.cpu import detect_machine
     from corepin.engines import get_engine
-    from corepin.planning.planner import all_backends
-    from corepin.planning.survey import survey
+    from corepin.planning.devices import all_backends, why_unavailable
 
     machine = detect_machine()
     rows = [
         {"backend": str(each), "version": get_engine(each.engine).version(), "available": not reason, "reason": reason}
-        for each, reason in survey(all_backends()).items()
+        for each, reason in why_unavailable(all_backends()).items()
     ]
     if as_json:
         cpu = {"budget": machine.budget, "tiers": machine.tiers, "default_bind_mode": str(machine.default_bind_mode)}

@@ -141,7 +141,7 @@ def _tensor(spec: dict[str, Any], value: Any) -> tuple[dict[str, Any], list[Any]
     import numpy as np
 
     from corepin.datatype import DataType, as_bytes_array
-    from corepin_server.pool.raw import does_not_fit, narrowed, to_raw
+    from corepin_server.protocol.raw import does_not_fit, narrowed, to_raw
 
     name, datatype = spec["name"], DataType[spec["datatype"]]
     array = value if isinstance(value, np.ndarray) else np.array(value, dtype=object)
@@ -170,7 +170,7 @@ def _save(path: Path, body: bytes, json_length: int) -> None:
     import numpy as np
 
     from corepin.datatype import DataType
-    from corepin_server.pool.raw import from_raw
+    from corepin_server.protocol.raw import from_raw
 
     arrays: dict[str, Any] = {}
     at = json_length

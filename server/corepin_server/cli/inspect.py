@@ -45,7 +45,7 @@ def find_versions(source: str, allow_remote_code: bool) -> list[ModelVersion]:
 
 def _report(version: ModelVersion, name: str | None) -> dict[str, Any]:
     from corepin.errors import RunError
-    from corepin.isolation import call_isolated
+    from corepin.process import call_isolated
 
     schedules = version.settings.schedules
     if name is not None and name not in schedules:
@@ -59,12 +59,14 @@ def _report(version: ModelVersion, name: str | None) -> dict[str, Any]:
 def _examine(version: ModelVersion, name: str | None) -> dict[str, Any]:
     from corepin.cache import Cache
     from corepin.model_file import open_model
-    from corepin.planning.planner import Effort, make_plan
+    from corepin.planning.planner import make_plan, settle_plan
 
     model, schedules = open_model(version.path), version.settings.schedules
     schedule = schedules[name or "default"]
+    plan = make_plan(model, schedule, version.settings, Cache())
     # Racing the engines takes seconds, so it is done only on request.
-    plan = make_plan(model, schedule, version.settings, Cache(), Effort(race_until=None if name else 1.0))
+    if name:
+        plan = settle_plan(plan, model, schedule, version.settings, Cache())
     signature = (
         version.triton.view(plan.signature, schedule.save_tensors).signature if version.triton else plan.signature
     )
@@ -80,7 +82,11 @@ def _examine(version: ModelVersion, name: str | None) -> dict[str, Any]:
         **plan.describe(plan.primaries[0]),
     }
     if name is None and not schedule.delegates:
-        return {key: value for key, value in report.items() if key not in ("backend", "why", "race", "partitions")}
+        return {
+            key: value
+            for key, value in report.items()
+            if key not in ("backend", "why", "settled", "race", "partitions")
+        }
     return report
 
 

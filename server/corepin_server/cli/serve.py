@@ -108,7 +108,7 @@ def serve(
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
-    from corepin_server.pool.transport.forks import Forks
+    from corepin_server.ipc.forks import Forks
 
     forks = Forks()
     forks.start()

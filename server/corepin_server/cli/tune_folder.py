@@ -17,10 +17,10 @@ from pydantic import TypeAdapter
 
 from corepin.cache import Cache
 from corepin.errors import ConfigError, LoadError
-from corepin.isolation import call_isolated
 from corepin.model_file import open_model
 from corepin.planning.plan import Plan
 from corepin.planning.planner import make_plan
+from corepin.process import call_isolated
 from corepin.schedule import Delegate, DelegateFile, ScheduleConfig
 from corepin.settings import DEFAULT_SCHEDULE, SAMPLES_FILE, ModelSettings
 from corepin.tuning.choice import Result, Weights, tuned_settings

@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from corepin.planning.rules import AUTO_TOLERANCE
+from corepin.planning.race import AUTO_TOLERANCE
 from corepin.schedule import ForwardType
 from corepin.settings import DEFAULT_SCHEDULE
 from corepin.tuning.choice import Limits, Result, Weights, best_per_variant, faster_outside

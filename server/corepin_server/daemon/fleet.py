@@ -13,15 +13,15 @@ from dataclasses import replace
 from typing import cast
 
 from corepin.errors import CorepinError
-from corepin.isolation import describe_exit, python_command
+from corepin.process import describe_exit, python_command
 from corepin_server.daemon.front_end import Assignment, FrontEndServers
 from corepin_server.errors import UnavailableError
-from corepin_server.pool.supervisor.context import Context
-from corepin_server.pool.supervisor.supervisor import Supervisor
-from corepin_server.pool.supervisor.worker_host import STABLE_SECONDS, back_off
-from corepin_server.pool.tasks import spawn
-from corepin_server.pool.transport.messages import send_object, socket_pair
-from corepin_server.pool.transport.peer import Peer
+from corepin_server.ipc.messages import send_object, socket_pair
+from corepin_server.ipc.peer import Peer
+from corepin_server.supervisor.context import Context
+from corepin_server.supervisor.supervisor import Supervisor
+from corepin_server.supervisor.worker_host import STABLE_SECONDS, back_off
+from corepin_server.tasks import spawn
 
 CORES_PER_FRONT_END = 4
 MOST_CHOSEN_FRONT_ENDS = 8

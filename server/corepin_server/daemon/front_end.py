@@ -14,18 +14,18 @@ from typing import Any, cast
 import uvloop
 
 from corepin.engines.heap import keep_heap
-from corepin.isolation import die_with_parent
+from corepin.process import die_with_parent
 from corepin_server.access import Access
 from corepin_server.daemon.ports import connection_limits
+from corepin_server.front import queries
+from corepin_server.front.helpers import Helpers
+from corepin_server.front.router import Router
 from corepin_server.grpc.server import GrpcServer
+from corepin_server.ipc.contract import Control
+from corepin_server.ipc.messages import receive_object
+from corepin_server.ipc.peer import Peer
 from corepin_server.options import ServeOptions
-from corepin_server.pool.boundary import Control
-from corepin_server.pool.front import queries
-from corepin_server.pool.front.helpers import Helpers
-from corepin_server.pool.front.request import InferRequest
-from corepin_server.pool.front.router import Router
-from corepin_server.pool.transport.messages import receive_object
-from corepin_server.pool.transport.peer import Peer
+from corepin_server.protocol.request import InferRequest
 from corepin_server.rest.app import create_app
 from corepin_server.rest.infer import Service
 from corepin_server.rest.server import rest_server

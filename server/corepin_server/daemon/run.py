@@ -21,13 +21,13 @@ from corepin_server.daemon import ports
 from corepin_server.daemon.banner import banner
 from corepin_server.daemon.fleet import Fleet, chosen_front_ends
 from corepin_server.daemon.front_end import Assignment
+from corepin_server.ipc.forks import Forks
 from corepin_server.options import ServeOptions
-from corepin_server.pool.supervisor.catalog import Catalog
-from corepin_server.pool.supervisor.context import Context
-from corepin_server.pool.supervisor.supervisor import Supervisor
-from corepin_server.pool.tasks import spawn
-from corepin_server.pool.transport.forks import Forks
 from corepin_server.rest.server import HttpServer
+from corepin_server.supervisor.catalog import Catalog
+from corepin_server.supervisor.context import Context
+from corepin_server.supervisor.supervisor import Supervisor
+from corepin_server.tasks import spawn
 
 log = logging.getLogger("corepin")
 

@@ -10,9 +10,12 @@ from google.protobuf.message import DecodeError
 
 from corepin.datatype import DataType
 from corepin.errors import CorepinError, InvalidInputError, quote
-from corepin.isolation import outcome
+from corepin.process import outcome
 from corepin.signature import MAX_RANK, Shape
-from corepin_server.pool.front.request import (
+from corepin_server.ipc.mailbox import Data
+from corepin_server.proto import pb
+from corepin_server.protocol.raw import checked_raw, describe, join_strings, narrowed, to_raw, wrong_count
+from corepin_server.protocol.request import (
     MAX_PARAMETERS,
     MAX_TENSORS,
     Head,
@@ -20,9 +23,6 @@ from corepin_server.pool.front.request import (
     refuse_shared_memory,
     requested_output,
 )
-from corepin_server.pool.raw import checked_raw, describe, join_strings, narrowed, to_raw, wrong_count
-from corepin_server.pool.transport.mailbox import Data
-from corepin_server.proto import pb
 
 Raws = Sequence[bytes | memoryview]
 Decoded = tuple[dict[str, Any] | None, tuple[Head, ...], list[Data], tuple[tuple[str, int], ...]]

@@ -11,14 +11,14 @@ from typing import Any
 from corepin.datatype import DataType
 from corepin.errors import CorepinError
 from corepin.signature import Shape
+from corepin_server.front.helpers import INLINE_BYTES, Helpers
+from corepin_server.front.router import Router
 from corepin_server.grpc.decoding import Raws, decode, decode_whole, parse, split_off_raws
-from corepin_server.pool.boundary import RawTensor
-from corepin_server.pool.front.helpers import INLINE_BYTES, Helpers
-from corepin_server.pool.front.request import InferRequest
-from corepin_server.pool.front.router import Router
-from corepin_server.pool.tasks import spawn
-from corepin_server.pool.transport.mailbox import sendable
+from corepin_server.ipc.contract import RawTensor
+from corepin_server.ipc.mailbox import sendable
 from corepin_server.proto import pb
+from corepin_server.protocol.request import InferRequest
+from corepin_server.tasks import spawn
 
 _RAW_OUTPUT_FIELD = 6
 _ID_FIELD = 3

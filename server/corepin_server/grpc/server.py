@@ -12,12 +12,12 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from corepin.errors import ConfigError
 from corepin_server.access import Access
+from corepin_server.front.helpers import Helpers
+from corepin_server.front.router import Router
 from corepin_server.grpc.service import InferenceService
 from corepin_server.options import ServeOptions
-from corepin_server.pool.front.helpers import Helpers
-from corepin_server.pool.front.router import Router
-from corepin_server.pool.tasks import spawn
 from corepin_server.proto import POOL, SERVICE
+from corepin_server.tasks import spawn
 
 _HEALTH = "grpc.health.v1.Health"
 _LAST_WRITES_SECONDS = 2.0

@@ -17,13 +17,13 @@ from google.protobuf.message import DecodeError, Message
 from corepin.errors import CorepinError, InvalidInputError
 from corepin_server.access import Access
 from corepin_server.errors import CancelledError, DeadlineError, UnavailableError, status_of
+from corepin_server.front import queries
+from corepin_server.front.helpers import Helpers
+from corepin_server.front.router import Router
 from corepin_server.grpc.infer import GrpcInfer
-from corepin_server.pool.front import queries
-from corepin_server.pool.front.helpers import Helpers
-from corepin_server.pool.front.request import check_control_size
-from corepin_server.pool.front.router import Router
-from corepin_server.pool.tasks import spawn
 from corepin_server.proto import SERVICE, pb
+from corepin_server.protocol.request import check_control_size
+from corepin_server.tasks import spawn
 
 Context = Any
 MOST_OUTSTANDING_ON_A_STREAM = 128

@@ -15,9 +15,9 @@ from starlette.requests import ClientDisconnect
 import corepin
 from corepin.errors import CorepinError, InvalidInputError, summarize
 from corepin_server.errors import CancelledError
-from corepin_server.pool.front import queries
-from corepin_server.pool.front.request import check_control_size
-from corepin_server.pool.transport.mailbox import Data
+from corepin_server.front import queries
+from corepin_server.ipc.mailbox import Data
+from corepin_server.protocol.request import check_control_size
 from corepin_server.repository import config_json
 from corepin_server.rest import openapi
 from corepin_server.rest.infer import ExtraHeaders, HttpInfer, Service, error_response

@@ -20,7 +20,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from corepin.errors import CorepinError, InvalidInputError
 from corepin_server.errors import CancelledError, SlowSenderError, TooLargeError
-from corepin_server.pool.transport.mailbox import Data
+from corepin_server.ipc.mailbox import Data
 from corepin_server.rest.infer import ExtraHeaders, HttpInfer, Service, error_response
 
 MAX_HEAD_BYTES = 64 * 1024

@@ -14,10 +14,10 @@ from isal import isal_zlib as zlib
 from corepin.errors import InvalidInputError, quote, summarize
 from corepin.signature import Shape
 from corepin_server.errors import TooLargeError
-from corepin_server.pool.front.request import Head, check_counts, refuse_shared_memory, requested_output, whole_number
-from corepin_server.pool.raw import checked_raw
-from corepin_server.pool.transport.mailbox import Data
-from corepin_server.pool.transport.pieces import Pieces
+from corepin_server.ipc.mailbox import Data
+from corepin_server.ipc.pieces import Pieces
+from corepin_server.protocol.raw import checked_raw
+from corepin_server.protocol.request import Head, check_counts, refuse_shared_memory, requested_output, whole_number
 from corepin_server.rest.json_values import from_python, from_text, parse_leniently
 
 T = TypeVar("T")

@@ -15,9 +15,9 @@ from isal import isal_zlib as zlib
 from corepin.datatype import DataType
 from corepin.errors import InvalidInputError
 from corepin.signature import Shape
-from corepin_server.pool.boundary import RawTensor
-from corepin_server.pool.raw import split_strings
-from corepin_server.pool.transport.mailbox import Data, sendable
+from corepin_server.ipc.contract import RawTensor
+from corepin_server.ipc.mailbox import Data, sendable
+from corepin_server.protocol.raw import split_strings
 
 ENCODINGS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 Encoded = tuple[list[Data], int | None]

@@ -14,16 +14,16 @@ from corepin.datatype import DataType
 from corepin.errors import CorepinError, InvalidInputError, quote
 from corepin_server.access import Access
 from corepin_server.errors import OverloadedError, TooLargeError, UnsupportedEncodingError, status_of
-from corepin_server.pool.boundary import RawTensor
-from corepin_server.pool.front.helpers import INLINE_BYTES, Helpers
-from corepin_server.pool.front.request import InferRequest, Sending
-from corepin_server.pool.front.router import Router
-from corepin_server.pool.raw import checked_raw, join_strings
-from corepin_server.pool.tasks import spawn
-from corepin_server.pool.transport.mailbox import Data, sendable
-from corepin_server.pool.transport.pieces import Pieces
+from corepin_server.front.helpers import INLINE_BYTES, Helpers
+from corepin_server.front.router import Router
+from corepin_server.ipc.contract import RawTensor
+from corepin_server.ipc.mailbox import Data, sendable
+from corepin_server.ipc.pieces import Pieces
+from corepin_server.protocol.raw import checked_raw, join_strings
+from corepin_server.protocol.request import InferRequest, Sending
 from corepin_server.rest.decoding import Decoded, decode_compressed, decode_request
 from corepin_server.rest.encoding import ENCODINGS, Encoded, encode_for_front_end, encode_response, preferred_encoding
+from corepin_server.tasks import spawn
 
 ExtraHeaders = tuple[tuple[bytes, bytes], ...]
 JSON: ExtraHeaders = ((b"content-type", b"application/json"),)

@@ -23,8 +23,8 @@ import simdjson
 from corepin.datatype import Array, DataType
 from corepin.errors import InvalidInputError, quote
 from corepin.signature import MAX_RANK, Shape
-from corepin_server.pool.raw import DATATYPES, describe, does_not_fit, join_strings, narrowed, to_raw, wrong_count
-from corepin_server.pool.transport.mailbox import Data
+from corepin_server.ipc.mailbox import Data
+from corepin_server.protocol.raw import DATATYPES, describe, does_not_fit, join_strings, narrowed, to_raw, wrong_count
 
 MAX_CONTAINERS = 2**21
 """Where JSON becomes Python objects: each takes three bytes to write and some seventy to hold."""

@@ -13,7 +13,7 @@ from fastapi.responses import HTMLResponse, JSONResponse
 
 from corepin.datatype import DataType
 from corepin.errors import CorepinError
-from corepin_server.pool.front import queries
+from corepin_server.front import queries
 from corepin_server.rest.infer import Service
 from corepin_server.rest.status import add_file
 

@@ -18,9 +18,9 @@ import uvicorn
 
 from corepin_server.errors import UnavailableError
 from corepin_server.options import ServeOptions
-from corepin_server.pool.tasks import spawn
 from corepin_server.rest.connection import PATIENCE_SECONDS, Connection, last_response
 from corepin_server.rest.infer import Service
+from corepin_server.tasks import spawn
 
 _IDLE_SECONDS = 1.0
 _WARN_EVERY_SECONDS = 60.0

@@ -7,8 +7,8 @@ from corepin import ScheduleConfig, Session
 from corepin.cache import Cache
 from corepin.errors import ConfigError
 from corepin.model_file import open_model
-from corepin.planning import planner, survey
-from corepin.planning.planner import Effort, all_backends, make_plan
+from corepin.planning import devices
+from corepin.planning.planner import make_plan, settle_plan
 from corepin.settings import Batching, ModelSettings, Verification
 from tests.support import faults, real_models
 from tests.support.engines import random
@@ -17,12 +17,13 @@ from tests.support.graphs import save, save_mlp
 from tests.support.models import write
 
 AUTO, OPENVINO = ScheduleConfig(), ScheduleConfig(engine="openvino")
-PATIENT = Effort(patience=20)
 HAS_BFLOAT16 = bool({"avx512_bf16", "amx_bf16"} & set(Path("/proc/cpuinfo").read_text().split()))
 
 
-def plan_for(path, schedule=AUTO, effort=PATIENT, cache=None, **settings):
-    return make_plan(open_model(path), schedule, ModelSettings(**settings), cache or Cache(), effort)
+def plan_for(path, schedule=AUTO, race_seconds=200, cache=None, **settings):
+    arguments = (open_model(path), schedule, ModelSettings(**settings), cache or Cache())
+    plan = make_plan(*arguments)
+    return settle_plan(plan, *arguments, race_seconds) if race_seconds else plan
 
 
 def trials_of(plan):
@@ -45,7 +46,7 @@ def test_the_fastest_verified_backend_wins_and_the_verdict_is_kept_by_content(tm
     # A second race could not repeat the timings to the last digit.
     session = Session(path.rename(tmp_path / "second.onnx"), AUTO.with_num_threads(1))
     assert (session.plan, session.backend) == (plan, "openvino/cpu")
-    assert plan_for(faults.save_chain(tmp_path / "second.onnx", 99), effort=Effort(race_until=1.0)).race_postponed
+    assert not plan_for(faults.save_chain(tmp_path / "second.onnx", 99), race_seconds=0).settled
 
 
 def test_a_verdict_is_for_one_cpu_and_a_damaged_one_is_made_again(tmp_path, monkeypatch):
@@ -54,7 +55,7 @@ def test_a_verdict_is_for_one_cpu_and_a_damaged_one_is_made_again(tmp_path, monk
     (verdict,) = (cache.root / "plans").glob("*/*.json")
     verdict.write_text("{")
     assert plan_for(path, cache=cache) == plan_for(path, cache=cache)
-    monkeypatch.setattr(survey, "cpu_identity", lambda: "another CPU")
+    monkeypatch.setattr(devices, "cpu_identity", lambda: "another CPU")
     plan_for(path, cache=cache)
     assert len(list((cache.root / "plans").glob("*/*.json"))) == 2
 
@@ -69,34 +70,40 @@ def test_a_candidate_that_crashes_just_loses(tmp_path, faulty):
     plan = plan_for(faults.save_chain(tmp_path / "m.onnx", 90))
     assert "SIGSEGV" in trials_of(plan)["openvino/cpu"].problem
     assert trials_of(plan)["mnn/cpu"].problem is None
-    assert (plan.fallback_reason, plan.race_postponed) == (None, False)
+    assert (plan.fallback_reason, plan.settled) == (None, True)
 
 
-def test_a_candidate_that_hangs_loses_and_is_given_up_after_a_second_race(tmp_path, faulty, monkeypatch):
-    monkeypatch.setattr(planner, "RACE_SECONDS_PER_100_MB", 2.0)
+def test_a_race_that_timed_out_is_not_a_loss(tmp_path, faulty):
     faulty.start("hang")
     path = faults.save_chain(tmp_path / "m.onnx", 91)
-    first, second, third = (plan_for(path, effort=Effort()) for _ in range(3))
-    assert "gave no answer" in trials_of(first)["openvino/cpu"].problem
-    assert "openvino/cpu" not in map(str, first.primaries + second.primaries)
-    assert (first.race_postponed, second.race_postponed, third) == (True, False, second)
-
-
-def test_a_race_past_its_deadline_leaves_the_reference_and_no_verdict(tmp_path):
-    path, cache = faults.save_chain(tmp_path / "m.onnx"), Cache(tmp_path / "cache")
     for _ in range(2):
-        plan = plan_for(path, effort=Effort(race_until=1.0), cache=cache)
-        assert (plan.primaries, plan.race_postponed, plan.fallback_reason) == ((plan.reference,), True, None)
-    assert not (cache.root / "plans").exists()
+        plan = plan_for(path, race_seconds=2)
+        assert ("openvino/cpu" in map(str, plan.primaries), plan.settled) == (False, False)
+    faulty.stop("hang")
+    plan = plan_for(path)
+    assert (str(plan.primaries[0]), plan.settled) == ("openvino/cpu", True)
 
 
-def test_the_survey_of_devices_is_kept_until_the_machine_changes(tmp_path, faulty, monkeypatch):
-    cache, backends = Cache(tmp_path / "cache"), [each for each in all_backends() if str(each) == "openvino/cpu"]
-    assert list(survey.survey(backends, cache).values()) == [None]
+def test_the_reference_serves_until_the_race_and_its_batching_stays(tmp_path):
+    path, cache = faults.save_chain(tmp_path / "m.onnx"), Cache(tmp_path / "cache")
+    first = plan_for(path, race_seconds=0, cache=cache)
+    assert (first.primaries, first.settled, first.fallback_reason) == ((first.reference,), False, None)
+    assert plan_for(path, race_seconds=0, cache=cache) == first
+    settled = plan_for(path, cache=cache)
+    assert (settled.settled, settled.batching) == (True, first.batching)
+    assert plan_for(path, race_seconds=0, cache=cache) == settled
+
+
+def test_what_is_known_of_devices_is_kept_until_the_machine_changes(tmp_path, faulty, monkeypatch):
+    cache, backends = (
+        Cache(tmp_path / "cache"),
+        [each for each in devices.all_backends() if str(each) == "openvino/cpu"],
+    )
+    assert list(devices.why_unavailable(backends, cache).values()) == [None]
     faulty.start("refuse")
-    assert list(survey.survey(backends, cache).values()) == [None]
+    assert list(devices.why_unavailable(backends, cache).values()) == [None]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
-    assert "damaged" in survey.survey(backends, cache)[backends[0]]
+    assert "damaged" in devices.why_unavailable(backends, cache)[backends[0]]
 
 
 def test_a_looser_tolerance_admits_a_backend(tmp_path):

@@ -8,9 +8,9 @@ import pytest
 from corepin.cache import digest_files
 from corepin.errors import LoadError
 from corepin_server.options import ServeOptions
-from corepin_server.pool.supervisor.catalog import Catalog
 from corepin_server.repository import parse_source, scan, sources
 from corepin_server.repository.hub import HubLocation, choose_file, parse_hub_location
+from corepin_server.supervisor.catalog import Catalog
 from tests.support.graphs import plain_onnxruntime
 from tests.support.minio import free_port
 from tests.support.real_models import MINILM, minilm_inputs

@@ -9,8 +9,8 @@ from huggingface_hub import constants, hf_hub_download, scan_cache_dir, snapshot
 
 from corepin.errors import LoadError
 from corepin_server.options import ServeOptions
-from corepin_server.pool.supervisor.catalog import Catalog
 from corepin_server.repository import parse_source, sources
+from corepin_server.supervisor.catalog import Catalog
 from tests.server.repository.servers import Hub, running
 from tests.support.daemon import COREPIN, FREE_PORTS, Daemon, wait_until
 from tests.support.models import save_adder

@@ -1,0 +1,1 @@
+"""What every transport and handler shares: the request, its raw tensors and its parameters."""
