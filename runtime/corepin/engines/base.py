@@ -19,6 +19,8 @@ Inputs already match the signature, are C-contiguous, may be read-only, and are 
 signature's datatypes and stay valid after later runs. It raises InvalidInputError where the inputs are surely at
 fault, OutOfMemoryError for a refused allocation, and RunError otherwise.
 """
+ARM_HALF_FLOATS = frozenset({"asimdhp", "arm64"})
+"""macOS lists no flags, only "arm64", and every Apple processor has the instructions."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,18 @@ class Engine(Protocol):
     @property
     def operators(self) -> frozenset[str]:
         """What it may be given of an ONNX graph wherever it is not exact."""
+
+    @property
+    def computes_in_thread(self) -> bool:
+        """Whether on the CPU a run never waits: all its work shows as the CPU time of the caller's process."""
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether a model is a program, which may read other files, keep state and take any time to load."""
+
+    @property
+    def half_float_flags(self) -> frozenset[str]:
+        """The CPU flags with any of which `precision: low` makes it faster."""
 
     def version(self) -> str | None:
         """The installed version, or None, found without importing the engine."""

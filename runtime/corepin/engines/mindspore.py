@@ -11,7 +11,7 @@ from pathlib import Path
 
 from corepin.datatype import Array, DataType
 from corepin.engines import operators
-from corepin.engines.base import LoadOptions, Runner
+from corepin.engines.base import ARM_HALF_FLOATS, LoadOptions, Runner
 from corepin.engines.boundary import Boundary, is_static, observed_outputs, require_datatypes, trial_runs
 from corepin.engines.mindspore_convert import converted
 from corepin.engines.mindspore_graph import read_graph
@@ -92,6 +92,9 @@ class MindSporeEngine:
     formats = (".ms", ".mindir", ONNX)
     exact = False
     operators = operators.MINDSPORE_LITE
+    computes_in_thread = False
+    runs_user_code = False
+    half_float_flags = ARM_HALF_FLOATS
 
     def version(self) -> str | None:
         python = _interpreter()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from corepin.datatype import Array, DataType
 from corepin.engines import operators
-from corepin.engines.base import LoadOptions, Runner
+from corepin.engines.base import ARM_HALF_FLOATS, LoadOptions, Runner
 from corepin.engines.boundary import Boundary, is_static, observed_outputs, require_datatypes, trial_runs
 from corepin.engines.mnn_convert import converted
 from corepin.engines.mnn_graph import MnnGraph, read_graph
@@ -103,6 +103,9 @@ class MnnEngine:
     formats = (".mnn", ONNX)
     exact = False
     operators = operators.MNN
+    computes_in_thread = True
+    runs_user_code = False
+    half_float_flags = ARM_HALF_FLOATS
 
     def version(self) -> str | None:
         try:

@@ -46,6 +46,9 @@ class OnnxRuntimeEngine:
     formats = (ONNX,)
     exact = True
     operators = operators.ONNXRUNTIME_DEVICES
+    computes_in_thread = True
+    runs_user_code = False
+    half_float_flags: frozenset[str] = frozenset()
 
     def version(self) -> str | None:
         for name in ("onnxruntime-gpu", "onnxruntime"):

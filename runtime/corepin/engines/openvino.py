@@ -12,7 +12,7 @@ from typing import Any
 
 from corepin.datatype import Array, DataType
 from corepin.engines import operators
-from corepin.engines.base import LoadOptions, Network, Runner
+from corepin.engines.base import ARM_HALF_FLOATS, LoadOptions, Network, Runner
 from corepin.engines.heap import trim_heap
 from corepin.engines.messages import without_values
 from corepin.engines.openvino_limits import check_limits, input_limits
@@ -38,6 +38,9 @@ class OpenVinoEngine:
     formats = (".xml", ONNX)
     exact = False
     operators = operators.OPENVINO
+    computes_in_thread = True
+    runs_user_code = False
+    half_float_flags = ARM_HALF_FLOATS | {"avx512_bf16", "avx512_fp16", "amx_bf16", "amx_fp16"}
 
     def version(self) -> str | None:
         return next((distribution.version for distribution in metadata.distributions(name="openvino")), None)

@@ -32,6 +32,9 @@ class PythonEngine:
     formats = (".py",)
     exact = False
     operators: frozenset[str] = frozenset()
+    computes_in_thread = False
+    runs_user_code = True
+    half_float_flags: frozenset[str] = frozenset()
 
     def version(self) -> str:
         return platform.python_version()

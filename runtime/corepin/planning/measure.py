@@ -10,8 +10,8 @@ import numpy as np
 
 from corepin.batch import Inputs
 from corepin.datatype import Array, DataType
-from corepin.engines import Backend, Runner
-from corepin.schedule import EngineName, ForwardType
+from corepin.engines import Backend, Runner, get_engine
+from corepin.schedule import ForwardType
 
 Clock = Callable[[], float]
 _RANGE_IN_MEDIANS = 10
@@ -68,7 +68,7 @@ def has_evidence(expected: Array) -> bool:
 
 def clock_for(backend: Backend) -> Clock:
     """This thread's CPU time where it does all the work, since neither a busy machine nor a busy caller distorts it."""
-    local = backend.type is ForwardType.CPU and backend.engine not in (EngineName.MINDSPORE_LITE, EngineName.PYTHON)
+    local = backend.type is ForwardType.CPU and get_engine(backend.engine).computes_in_thread
     return time.thread_time if local else time.perf_counter
 
 

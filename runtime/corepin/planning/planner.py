@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from corepin.cache import Cache, digest_files
-from corepin.engines import LoadOptions
+from corepin.engines import LoadOptions, get_engine
 from corepin.errors import BackendUnavailableError, ConfigError
 from corepin.model_file import ModelFile
 from corepin.planning import race
@@ -120,7 +120,7 @@ def _size_factor(model_bytes: int) -> float:
 
 
 def _cache_key(model: ModelFile, schedule: ScheduleConfig, settings: ModelSettings) -> object | None:
-    if model.reference_engine is EngineName.PYTHON or schedule.runs_user_code:
+    if get_engine(model.reference_engine).runs_user_code or schedule.runs_user_code:
         return None
     samples = settings.verification.samples
     try:

@@ -24,7 +24,6 @@ UNFINISHED = "the race is not finished"
 _NO_GAIN = "no verified backend is clearly faster"
 _UNPROBED = "cannot be verified: probing the model crashed or took too long"
 _SHORTEST_TRIAL = 1.0
-_NO_LOW_PRECISION = (Backend(EngineName.ONNXRUNTIME, ForwardType.CPU), Backend(EngineName.PYTHON, ForwardType.CPU))
 
 
 class Race:
@@ -118,7 +117,10 @@ class Race:
             engine = reference.backend.engine
         return [
             reference
-            if backend in _NO_LOW_PRECISION and not schedule.delegates and not reference.delegates
+            if backend == reference.backend
+            and not get_engine(backend.engine).half_float_flags
+            and not schedule.delegates
+            and not reference.delegates
             else Target(backend, schedule.backend_config, schedule.delegates)
             for backend in matching(readers, engine, schedule.type)
         ]

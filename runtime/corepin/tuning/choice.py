@@ -10,6 +10,7 @@ from enum import StrEnum
 from itertools import takewhile
 
 from corepin.batch import BatchPlan
+from corepin.engines import engine_names, get_engine
 from corepin.planning import race
 from corepin.schedule import EngineName, ForwardType, Level, ScheduleConfig
 from corepin.settings import DEFAULT_SCHEDULE, ModelSettings
@@ -20,9 +21,6 @@ NOISE = 0.05
 MAX_DRIFT = 0.25
 """Twice this is the widest tolerance that still verifies something."""
 _CONTENDING = 0.8
-_X86_HALF_FLOATS = {"avx512_bf16", "avx512_fp16", "amx_bf16", "amx_fp16"}
-_ARM_HALF_FLOATS = {"asimdhp", "arm64"}
-"""macOS lists no flags, only "arm64", and every Apple processor has the instructions."""
 
 
 class Weights(StrEnum):
@@ -102,9 +100,7 @@ def round_up(value: float) -> float:
 def half_float_engines(cpu_identity: str) -> set[EngineName]:
     """Those whose `precision: low` changes anything on this CPU. onnxruntime's never does."""
     words = set(cpu_identity.replace(";", " ").split())
-    if words & _ARM_HALF_FLOATS:
-        return {EngineName.OPENVINO, EngineName.MNN, EngineName.MINDSPORE_LITE}
-    return {EngineName.OPENVINO} if words & _X86_HALF_FLOATS else set()
+    return {name for name in engine_names() if words & get_engine(name).half_float_flags}
 
 
 def variants(engines: Iterable[EngineName], weights: Weights, with_half_floats: set[EngineName]) -> list[Variant]:

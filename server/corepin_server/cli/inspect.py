@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from corepin.errors import ConfigError, CorepinError, LoadError, quote
+from corepin.errors import ConfigError, CorepinError, LoadError, printable, quote
 
 if TYPE_CHECKING:
     from corepin_server.repository import ModelVersion
@@ -116,4 +116,4 @@ def _as_text(report: dict[str, Any]) -> str:
             spent = f", {part['seconds'] * 1e3:.3f} ms" if part["seconds"] else ""
             reason = f": {part['reason']}" if part["reason"] else ""
             lines.append(f"  {part['backend']:<20} {part['nodes']} node(s){spent}{reason}")
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+    return "\n".join(map(printable, lines))
