@@ -17,11 +17,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import platformdirs
+from pydantic import TypeAdapter, ValidationError
 
 from corepin.errors import LoadError
 
+T = TypeVar("T")
+_FILE = "finding.json"
 _SEAL = ".seal"
 _LOCK = ".lock"
 _SCRATCH = "scratch"
@@ -114,6 +118,24 @@ class Cache:
             if _size(entry) > _LARGE_BYTES:
                 _prune(root)
         return entry
+
+
+class Record(Generic[T]):
+    """A kind of finding that is kept as JSON. Losing one only costs the time to find it again."""
+
+    def __init__(self, kind: str, shape: type[T]) -> None:
+        self.kind, self._format = kind, TypeAdapter(shape)
+
+    def recall(self, cache: Cache, key: object) -> T | None:
+        if entry := cache.find(self.kind, key):
+            with suppress(OSError, ValidationError):
+                return self._format.validate_json((entry / _FILE).read_bytes())
+        return None
+
+    def keep(self, cache: Cache, key: object, finding: T) -> None:
+        content = self._format.dump_json(finding)
+        with suppress(LoadError):
+            cache.entry(self.kind, key, lambda folder: (folder / _FILE).write_bytes(content))
 
 
 def _prune(root: Path) -> None:

@@ -82,3 +82,10 @@ def as_bytes_array(array: Array) -> Array:
     if not all(isinstance(item, bytes) for item in items):
         raise InvalidInputError("a BYTES tensor holds only str and bytes")
     return np.array(items, dtype=object).reshape(array.shape)
+
+
+def is_within(array: Array, low: float, high: float) -> bool:
+    """Both ends are included, and NaN is within nothing."""
+    if not array.size:
+        return True
+    return bool(low <= np.minimum.reduce(array, None).item() and np.maximum.reduce(array, None).item() <= high)

@@ -1,6 +1,9 @@
 """What the library raises. Messages are written for users and carry no tensor data."""
 
+from __future__ import annotations
+
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -63,3 +66,14 @@ def near_match(word: str, choices: Iterable[str]) -> str:
     spellings = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), spellings, n=1)
     return f' (did you mean "{spellings[close[0]]}"?)' if close else ""
+
+
+_KEPT_OR_NUMBER = re.compile(
+    r"""(node "[^"]*"|range \[-?\d+, ?-?\d+\]|Input shape:\{[\d,]*\}|\d+ by \d+|(?:line|partition|error) \d+)"""
+    r"|(?<![\w./])-?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
+)
+
+
+def without_values(message: str) -> str:
+    """Every number becomes `#`, unless it is known to be a name, a place, a size or a limit."""
+    return _KEPT_OR_NUMBER.sub(lambda found: found[1] or "#", message)

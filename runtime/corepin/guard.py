@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from corepin.datatype import Array
-from corepin.engines import Runner
-from corepin.errors import CorepinError, InvalidInputError, quote
+from corepin.datatype import Array, is_within
+from corepin.errors import CorepinError, quote
+from corepin.signature import Runner
 
 EXACT_INTEGER = 2**24
 """Every integer up to this magnitude survives a trip through float32."""
@@ -89,24 +89,17 @@ class Length:
             raise DivertedError(f"axis {first.index} of input {quote(first.input)} has length {length}, and {known}")
 
 
-def check_indices(bounds: Mapping[str, tuple[int, int]], inputs: Mapping[str, Array]) -> None:
-    """For a run that has failed: an engine's own error names a node that the caller has never heard of."""
-    for name, (low, high) in bounds.items():
-        if inputs[name].size and not _within(inputs[name], low, high):
-            raise InvalidInputError(f"input {quote(name)} holds an index out of range; the model takes {low} to {high}")
-
-
 def _fault(array: Array, is_bias: bool) -> str | None:
     if not array.size:
         return "is empty"
     if array.dtype.kind in "iu":
-        exact = _within(array, -EXACT_INTEGER, EXACT_INTEGER)
+        exact = is_within(array, -EXACT_INTEGER, EXACT_INTEGER)
         return None if exact else f"holds an integer beyond {EXACT_INTEGER} in magnitude"
     if not _is_float(array):
         return None
     if array.itemsize > 4:
         return "is float64"
-    if _within(array.astype(np.float32, copy=False), -np.inf if is_bias else -LARGEST_FLOAT, LARGEST_FLOAT):
+    if is_within(array.astype(np.float32, copy=False), -np.inf if is_bias else -LARGEST_FLOAT, LARGEST_FLOAT):
         return None
     return f"holds a value that is not finite or is beyond {LARGEST_FLOAT:g} in magnitude"
 
@@ -119,8 +112,3 @@ def _visible(mask: Mask, inputs: Mapping[str, Array]) -> Array:
 
 def _is_float(array: Array) -> bool:
     return array.dtype.kind == "f" or array.dtype == _BFLOAT16
-
-
-def _within(array: Array, low: float, high: float) -> bool:
-    """Written so that NaN fails it."""
-    return bool(low <= np.minimum.reduce(array, None).item() and np.maximum.reduce(array, None).item() <= high)

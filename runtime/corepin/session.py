@@ -14,17 +14,17 @@ import numpy as np
 import numpy.typing as npt
 
 from corepin.cache import Cache
-from corepin.cpu import Placement, call_pinned, detect_machine, fit_lanes, place
+from corepin.cpu import detect_machine, fit_lanes, place
 from corepin.datatype import Array, DataType
 from corepin.engines import Runner
 from corepin.errors import ConfigError, CorepinError, InvalidInputError
-from corepin.fallback import Detour, Fallback, log_fallback
-from corepin.model_file import ModelFile, open_model
-from corepin.planning.plan import Plan
+from corepin.model import open_model
 from corepin.planning.planner import make_plan, settle_plan
+from corepin.running.fallback import Detour, Fallback, log_fallback
+from corepin.running.lanes import Lanes
+from corepin.running.target import Target
 from corepin.schedule import MSConfig, ScheduleConfig
 from corepin.settings import SAMPLES_FILE, ModelSettings, Verification
-from corepin.target import Target, load_options, load_target
 from corepin.tensor import Tensor
 
 _RACE_SECONDS = 30.0
@@ -68,17 +68,17 @@ class Session:
         self._placement, self._threads = place(machine, {0: demand}, {})[0], demand.num_threads
         self._fallback = Fallback(self._name, plan)
         self._loading = threading.Lock()
-        self._loaded: dict[Target, _Lanes] = {}
+        self._loaded: dict[Target, _Runners] = {}
         self._checked: set[object] = set()
         self._closed = False
         self._primary, self._backend = plan.primaries[0], str(plan.primaries[0])
-        self._primary_lanes: _Lanes | None = None
+        self._primary_runners: _Runners | None = None
         try:
-            self._primary_lanes = self._lanes(self._primary)
+            self._primary_runners = self._runners(self._primary)
         except CorepinError as error:
             if isinstance(detour := self._fallback.after(self._primary, error), CorepinError):
                 raise
-            self._lanes(detour.target)
+            self._runners(detour.target)
 
     @property
     def backend(self) -> str:
@@ -101,7 +101,7 @@ class Session:
         return Answer(results, str(detour.target), detour.reason)
 
     def close(self) -> None:
-        self._closed, self._primary_lanes = True, None
+        self._closed, self._primary_runners = True, None
         self._loaded.clear()
 
     def __enter__(self) -> Self:
@@ -120,8 +120,8 @@ class Session:
         while True:
             target = detour.target if detour else self._primary
             try:
-                lanes = (None if detour else self._primary_lanes) or self._lanes(target)
-                results = lanes.run(arrays, names)
+                runners = (None if detour else self._primary_runners) or self._runners(target)
+                results = runners.run(arrays, names)
             except CorepinError as error:
                 step = fallback.after(target, error)
                 if isinstance(step, CorepinError) or self._closed:
@@ -150,43 +150,30 @@ class Session:
             self._checked.add(key)
         return arrays
 
-    def _lanes(self, target: Target) -> _Lanes:
+    def _runners(self, target: Target) -> _Runners:
         with self._loading:
             if self._closed:
                 raise CorepinError(f'the session of model "{self._name}" is closed')
             if target not in self._loaded:
-                self._loaded[target] = _Lanes(
-                    self._model, self.plan, target, self.config, self._placement, self._threads, self._cache
-                )
+                lanes = Lanes(self._model, target, self.config, self._placement, self._threads, self._cache, self.plan)
+                self._loaded[target] = _Runners(lanes, len(self._placement.lanes))
             return self._loaded[target]
 
 
-class _Lanes:
-    """One target's runners. A further lane opens only when callers overlap."""
+class _Runners:
+    """One target's. A further lane opens only when callers overlap."""
 
-    def __init__(
-        self,
-        model: ModelFile,
-        plan: Plan,
-        target: Target,
-        schedule: ScheduleConfig,
-        placement: Placement,
-        threads: int,
-        cache: Cache,
-    ) -> None:
-        options = load_options(schedule, placement, threads, cache)
-        network = call_pinned(placement.lanes[0], lambda: load_target(model, target, options))
-        self._open = lambda: plan.guarded(target, network, network.open_lane())
-        self._unopened = list(reversed(placement.lanes))
+    def __init__(self, lanes: Lanes, count: int) -> None:
+        self._lanes, self._unopened = lanes, list(range(count - 1, 0, -1))
         self._opening = threading.Lock()
         self._idle: queue.SimpleQueue[Runner] = queue.SimpleQueue()
-        self._idle.put(call_pinned(self._unopened.pop(), self._open))
+        self._idle.put(lanes.open(0))
 
     def run(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         if self._unopened and self._idle.empty():
             with self._opening:
                 if self._unopened:
-                    self._idle.put(call_pinned(self._unopened.pop(), self._open))
+                    self._idle.put(self._lanes.open(self._unopened.pop()))
         runner = self._idle.get()
         try:
             return runner(inputs, outputs)

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from corepin.datatype import DataType
+from corepin.datatype import Array, DataType, is_within
 from corepin.errors import ConfigError, InvalidInputError, quote
 
 Shape = tuple[int, ...]
+Bounds = Mapping[str, tuple[int, int]]
+"""For each input that indexes a table directly, the lowest and highest index in it."""
 MAX_RANK = 32
+
+Runner = Callable[[Mapping[str, Array], Sequence[str]], list[Array]]
+"""Runs (inputs, output names) and returns those outputs in order. One thread uses it at a time.
+
+Inputs already match the signature, are C-contiguous, may be read-only, and are never changed. Outputs have the
+signature's datatypes and stay valid after later runs. It raises InvalidInputError where the inputs are surely at
+fault, OutOfMemoryError for a refused allocation, and RunError otherwise.
+"""
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,12 @@ class Signature:
                     f'model "{model}" has no output {quote(name)}; it gives {_listed(self.output_names)}'
                 )
         return tuple(dict.fromkeys(names)) or self.output_names
+
+
+def check_indices(bounds: Bounds, inputs: Mapping[str, Array]) -> None:
+    for name, (low, high) in bounds.items():
+        if not is_within(inputs[name], low, high):
+            raise InvalidInputError(f"input {quote(name)} holds an index out of range; the model takes {low} to {high}")
 
 
 def _listed(names: Collection[str]) -> str:

@@ -7,9 +7,9 @@ import pytest
 from corepin import CorepinError, DeviceType, InvalidInputError, MSConfig, ScheduleConfig, Session, Tensor
 from corepin.cache import Cache
 from corepin.engines import get_engine
-from corepin.engines.mnn_convert import converted
+from corepin.engines.mnn.convert import converted
 from corepin.errors import ConfigError, LoadError
-from corepin.model_file import open_model
+from corepin.model import open_model
 from tests.support.engines import assert_close, random
 from tests.support.graphs import plain_onnxruntime, save, save_mlp
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from corepin.engines import LoadOptions, get_engine
-from corepin.model_file import open_model
+from corepin.model import open_model
 
 
 def load(engine, path, **options):

@@ -1,10 +1,9 @@
 """Which cores this process may use, and which of them each session gets."""
 
-from corepin.cpu.cgroup import throttled_seconds
-from corepin.cpu.machine import Machine, cpu_identity, detect_machine
+from corepin.cpu.kernel import throttled_seconds
+from corepin.cpu.machine import Cpu, Machine, cpu_identity, detect_machine
 from corepin.cpu.pinning import call_pinned, pin_thread, repin, thread_ids
 from corepin.cpu.placement import Demand, Placement, fit_lanes, place
-from corepin.cpu.topology import Cpu
 
 __all__ = [
     "Cpu",

@@ -1,19 +1,73 @@
-"""What this process may use of the machine."""
+"""What this process may use of the machine, and how its CPUs relate: by speed, physical core and NUMA node."""
 
 from __future__ import annotations
 
 import os
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from corepin.cpu import cgroup
-from corepin.cpu.kernel_files import read_counters, read_text
-from corepin.cpu.pinning import can_pin
-from corepin.cpu.topology import Cpu, Tiers, read_online, read_tiers, read_topology
+from corepin.cpu.kernel import (
+    cpu_quota,
+    in_container,
+    memory_limit,
+    read_counters,
+    read_cpu_list,
+    read_number,
+    read_text,
+)
 from corepin.errors import ConfigError
 from corepin.schedule import CpuBindMode
+
+_CPUS = "sys/devices/system/cpu"
+_NODES = "sys/devices/system/node"
+# Favoured cores of one design boost some 5% above the rest; efficiency cores are 20% or more behind.
+_SAME_TIER = 0.9
+
+Tiers = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class Cpu:
+    id: int
+    physical_core: int
+    """The lowest id among its SMT siblings."""
+    node: int
+
+
+def read_online(root: Path) -> frozenset[int]:
+    """Every CPU of the machine, ours or not. Empty without /sys."""
+    return read_cpu_list(root / _CPUS / "online")
+
+
+def read_topology(root: Path, mask: Sequence[int]) -> tuple[Cpu, ...]:
+    nodes = {
+        cpu: int(folder.name.removeprefix("node"))
+        for folder in (root / _NODES).glob("node[0-9]*")
+        for cpu in read_cpu_list(folder / "cpulist")
+    }
+    siblings = {cpu: read_cpu_list(root / _CPUS / f"cpu{cpu}/topology/thread_siblings_list") for cpu in mask}
+    return tuple(Cpu(cpu, min(siblings[cpu], default=cpu), nodes.get(cpu, 0)) for cpu in mask)
+
+
+def read_tiers(root: Path, mask: Sequence[int]) -> Tiers:
+    # x86 kernels can report one capacity for all the cores of a hybrid chip; the frequency still tells them apart.
+    for measure in ("cpu_capacity", "cpufreq/cpuinfo_max_freq"):
+        speeds = {cpu: speed for cpu in mask if (speed := read_number(root / _CPUS / f"cpu{cpu}" / measure))}
+        if len(speeds) == len(mask) and len(set(speeds.values())) > 1:
+            return _rank(speeds)
+    return (tuple(mask),)
+
+
+def _rank(speeds: Mapping[int, int]) -> Tiers:
+    tiers: list[list[int]] = []
+    for cpu in sorted(speeds, key=lambda cpu: -speeds[cpu]):
+        if not tiers or speeds[cpu] < _SAME_TIER * speeds[tiers[-1][0]]:
+            tiers.append([])
+        tiers[-1].append(cpu)
+    return tuple(tuple(sorted(tier)) for tier in tiers)
+
 
 _IDENTITY_FIELDS = ("model name", "CPU implementer", "CPU part", "uarch", "flags", "Features", "isa")
 
@@ -32,15 +86,19 @@ class Machine:
     topology: tuple[Cpu, ...]
 
 
+def can_pin() -> bool:
+    return hasattr(os, "sched_getaffinity") and hasattr(os, "sched_setaffinity")
+
+
 def detect_machine(cpus: int | None = None, *, root: Path = Path("/"), mask: Iterable[int] | None = None) -> Machine:
     """`cpus` overrules the quota but cannot exceed the mask. `root` is where /proc and /sys are."""
     allowed = tuple(sorted(set(_own_mask() if mask is None else mask)))
     if not allowed:
         raise ConfigError("the CPU mask is empty; it needs at least one core")
-    quota = cgroup.cpu_quota(root)
+    quota = cpu_quota(root)
     budget, reason = _budget(len(allowed), quota, cpus)
     online = read_online(root)
-    on_shared_node = quota is None and online <= set(allowed) and cgroup.in_container(root)
+    on_shared_node = quota is None and online <= set(allowed) and in_container(root)
     cores_are_ours = bool(online) and can_pin() and budget == len(allowed) and not on_shared_node
     physical = _physical_memory(root)
     return Machine(
@@ -49,7 +107,7 @@ def detect_machine(cpus: int | None = None, *, root: Path = Path("/"), mask: Ite
         budget_reason=reason,
         tiers=read_tiers(root, allowed),
         default_bind_mode=CpuBindMode.HIGHER_CPU if cores_are_ours else CpuBindMode.NO_BIND,
-        memory_limit=min(physical, cgroup.memory_limit(root) or physical),
+        memory_limit=min(physical, memory_limit(root) or physical),
         topology=read_topology(root, allowed),
     )
 

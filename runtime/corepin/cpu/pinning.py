@@ -6,19 +6,15 @@ import logging
 import os
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-if TYPE_CHECKING:
-    from corepin.cpu.placement import Placement
+from corepin.cpu.machine import can_pin
+from corepin.cpu.placement import Placement
 
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 _REPIN_PASSES = 4
-
-
-def can_pin() -> bool:
-    return hasattr(os, "sched_getaffinity") and hasattr(os, "sched_setaffinity")
 
 
 def pin_thread(cores: Collection[int]) -> None:
@@ -27,7 +23,9 @@ def pin_thread(cores: Collection[int]) -> None:
 
 
 def call_pinned(cores: Collection[int], function: Callable[[], T]) -> T:
-    """Run `function` on a temporary thread pinned to `cores`, so that the caller's affinity never changes."""
+    """Run `function` pinned to `cores`: on a temporary thread if need be, so the caller's affinity never changes."""
+    if can_pin() and os.sched_getaffinity(0) == set(cores):
+        return function()
     with ThreadPoolExecutor(1, "corepin-pinned", initializer=pin_thread, initargs=(cores,)) as executor:
         return executor.submit(function).result()
 

@@ -1,6 +1,6 @@
 """Running parts of one ONNX graph on different backends, or in users' code.
 
-`model` is what a delegate edits, and `apply` lets each delegate do so. `parts` divides the result, with `cutting` to
+`model` is what delegates edit. `parts` divides the result, with `cutting` to
 leave the reference what an inexact backend may not run. `files` writes each part as a model of its own, `loading` puts
 those on their engines, and `network` runs them in turn.
 

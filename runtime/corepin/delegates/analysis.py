@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from corepin.delegates.apply import apply_delegates
 from corepin.delegates.kernels import PythonKernel
-from corepin.delegates.model import KERNEL_DOMAIN, KERNEL_OPERATOR
+from corepin.delegates.model import KERNEL_DOMAIN, KERNEL_OPERATOR, apply_delegates
+from corepin.delegates.network import Split
 from corepin.delegates.parts import Part, divide
 from corepin.delegates.wiring import Wiring
 from corepin.engines import Backend, LoadOptions
@@ -16,8 +16,7 @@ from corepin.errors import quote
 from corepin.graph.rows.flow import Flow, MixingError
 from corepin.graph.rows.sizes import ROWS, unknown
 from corepin.graph.rows.step import EVERY, Step, rule
-from corepin.model_file import ModelFile
-from corepin.target import Target
+from corepin.model import ModelFile
 
 
 @dataclass(frozen=True)
@@ -29,11 +28,11 @@ class UserKernels:
     """Whether some run was handed to a backend."""
 
 
-def examine_kernels(model: ModelFile, target: Target, options: LoadOptions) -> UserKernels:
+def examine_kernels(model: ModelFile, split: Split, options: LoadOptions) -> UserKernels:
     wiring = Wiring(model, options.save_tensors, options.cache)
-    edited = apply_delegates(wiring, target.delegates, model.path.parent)
+    edited = apply_delegates(wiring, split.delegates, model.path.parent)
     reason = None
-    for part in divide(wiring, edited, target.backend, python_only=True)[0]:
+    for part in divide(wiring, edited, split.rest, python_only=True)[0]:
         if isinstance(part.kernel, PythonKernel):
             if not part.kernel.keeps_rows_apart and not reason:
                 made = quote(part.outputs[0].name)

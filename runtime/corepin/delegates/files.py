@@ -13,29 +13,28 @@ from onnx import helper
 from onnx.external_data_helper import load_external_data_for_model
 
 from corepin.cache import Cache
-from corepin.delegates.apply import apply_delegates
 from corepin.delegates.kernels import KernelNetwork, PythonKernel
-from corepin.delegates.network import CACHE_KIND, FILE, PYTHON, Division, Partition
+from corepin.delegates.model import apply_delegates
+from corepin.delegates.network import CACHE_KIND, FILE, PYTHON, Division, Partition, Split
 from corepin.delegates.parts import Part, crossing_spec, divide
 from corepin.delegates.wiring import Wiring, is_constant_node, set_type
 from corepin.engines import LoadOptions, Network
 from corepin.errors import LoadError
 from corepin.graph.load import nested, read_by
 from corepin.graph.onnx_file import declared_signature
-from corepin.model_file import ModelFile, open_model
+from corepin.model import ModelFile, open_model
 from corepin.signature import Signature
-from corepin.target import Target
 
 _WEIGHTS = "partition.weights"
 _WEIGHTS_NEED_NOT_BE_INPUTS = 4
 """The first IR version in which that holds."""
 
 
-def write_division(model: ModelFile, target: Target, options: LoadOptions) -> tuple[Division, dict[int, Network]]:
+def write_division(model: ModelFile, split: Split, options: LoadOptions) -> tuple[Division, dict[int, Network]]:
     """Also gives the Python kernels, which have no file, by their place among the partitions."""
     wiring = Wiring(model, options.save_tensors, options.cache)
-    edited = apply_delegates(wiring, target.delegates, model.path.parent)
-    parts, lengths = divide(wiring, edited, target.backend, target.python_only)
+    edited = apply_delegates(wiring, split.delegates, model.path.parent)
+    parts, lengths = divide(wiring, edited, split.rest, split.python_only)
     partitions, kernels = [], dict[int, Network]()
     for index, (part, nodes) in enumerate(zip(parts, _node_counts(parts), strict=True)):
         if isinstance(part.kernel, PythonKernel):

@@ -13,14 +13,25 @@ from corepin.engines import Backend, Network, Runner
 from corepin.engines.base import Widening
 from corepin.errors import CorepinError, InvalidInputError, LoadError, RefusedError, RunError
 from corepin.guard import Guard, Length
-from corepin.model_file import ModelFile, open_model
-from corepin.schedule import EngineName, ForwardType
+from corepin.model import ModelFile, open_model
+from corepin.schedule import Delegate, EngineName, ForwardType
 from corepin.signature import Signature
 
 PYTHON = Backend(EngineName.PYTHON, ForwardType.CPU)
 CACHE_KIND = "partitions"
 FILE = "partition.onnx"
 _TIMED_RUNS = 3
+
+
+@dataclass(frozen=True)
+class Split:
+    """How a model is to be divided."""
+
+    rest: Backend
+    """Runs the nodes that the delegates leave."""
+    delegates: tuple[Delegate, ...] = ()
+    python_only: bool = False
+    """Keeps on `rest` the runs that users' code hands to other backends, as the reference must."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from corepin.datatype import DataType
 from corepin.errors import LoadError
 from corepin.graph.load import constant_tensor, fed_inputs, load_graph, read_by
 from corepin.graph.onnx_file import check_saved_names, declared_signature, engine_ready
-from corepin.model_file import ModelFile
+from corepin.model import ModelFile
 from corepin.signature import TensorSpec
 
 

@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 from corepin.cache import Cache
-from corepin.datatype import Array
-from corepin.model_file import ModelFile
+from corepin.model import ModelFile
 from corepin.schedule import BackendConfig, CpuBindMode, EngineName, ForwardType
-from corepin.signature import Signature
+from corepin.signature import Runner, Signature
 
-Runner = Callable[[Mapping[str, Array], Sequence[str]], list[Array]]
-"""Runs (inputs, output names) and returns those outputs in order. One thread uses it at a time.
-
-Inputs already match the signature, are C-contiguous, may be read-only, and are never changed. Outputs have the
-signature's datatypes and stay valid after later runs. It raises InvalidInputError where the inputs are surely at
-fault, OutOfMemoryError for a refused allocation, and RunError otherwise.
-"""
 ARM_HALF_FLOATS = frozenset({"asimdhp", "arm64"})
 """macOS lists no flags, only "arm64", and every Apple processor has the instructions."""
 

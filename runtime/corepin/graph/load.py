@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from onnx_ir.passes import common
 
 from corepin.errors import LoadError, quote, summarize
-from corepin.model_file import ModelFile, read_onnx
+from corepin.model import ModelFile, read_onnx
 
 SMALL_ELEMENTS = 4096
 """Shapes, axes and index tables fit; weights do not."""

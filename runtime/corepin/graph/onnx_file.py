@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from corepin.cache import Cache, digest_files
 from corepin.datatype import DataType
 from corepin.errors import ConfigError, LoadError, quote
-from corepin.model_file import ModelFile, read_onnx
+from corepin.model import ModelFile, read_onnx
 from corepin.signature import Signature, TensorSpec
 
 if TYPE_CHECKING:
@@ -32,6 +32,11 @@ def declared_signature(model: ModelFile, save_tensors: Sequence[str] = ()) -> Si
     Other outputs that are not tensors are left out.
     """
     return _examine(model, tuple(save_tensors))[0]
+
+
+def operators_reached(model: ModelFile, save_tensors: Sequence[str]) -> Mapping[str, frozenset[str]]:
+    """For each input, the types of the operators that depend on it."""
+    return _examine(model, tuple(save_tensors))[2]
 
 
 def engine_ready(model: ModelFile, save_tensors: Sequence[str], cache: Cache) -> ModelFile:
@@ -68,11 +73,29 @@ def check_saved_names(save_tensors: Sequence[str], known: Collection[str]) -> No
 
 
 @lru_cache(maxsize=16)
-def _examine(model: ModelFile, save_tensors: tuple[str, ...]) -> tuple[Signature, bool]:
-    """The signature, and whether the file needs an edit to give it: one parse for both."""
+def _examine(model: ModelFile, save_tensors: tuple[str, ...]) -> tuple[Signature, bool, dict[str, frozenset[str]]]:
+    """The signature, whether the file needs an edit to give it, and `operators_reached`: one parse for all."""
     proto = read_onnx(model.path)
     edited = _serve_tensors(proto, save_tensors, model.path)
-    return _signature(proto.graph, model.path), edited
+    return _signature(proto.graph, model.path), edited, _reached(proto)
+
+
+def _reached(proto: onnx.ModelProto) -> dict[str, frozenset[str]]:
+    """A body or a function counts as all the operators in it."""
+    in_functions = {node.op_type for function in proto.functions for node in function.node}
+    functions = {function.name for function in proto.functions}
+    origins = {value.name: {value.name} for value in _fed_inputs(proto.graph)}
+    reached = {name: set[str]() for name in origins}
+    for node in proto.graph.node:
+        inner = [node]
+        for each in inner:
+            inner += [nested for attribute in each.attribute for nested in attribute.g.node]
+        sources = {source for each in inner for name in each.input for source in origins.get(name, ())}
+        origins |= dict.fromkeys(filter(None, node.output), sources)
+        types = {each.op_type for each in inner}
+        for source in sources:
+            reached[source] |= types | in_functions if types & functions else types
+    return {name: frozenset(types) for name, types in reached.items()}
 
 
 def _serve_tensors(proto: onnx.ModelProto, save_tensors: Sequence[str], path: Path) -> bool:

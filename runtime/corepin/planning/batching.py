@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from corepin.batch import BatchPlan
 from corepin.errors import CorepinError
 from corepin.planning.measure import best_seconds
 from corepin.planning.padding import SELECTING, find_padding
 from corepin.planning.samples import repeat_rows
 from corepin.planning.subject import Subject
+from corepin.running.batch import BatchPlan
 from corepin.settings import Batching
 
 if TYPE_CHECKING:

@@ -9,11 +9,10 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from corepin.cache import Cache
+from corepin.cache import Cache, Record
 from corepin.cpu import cpu_identity
 from corepin.engines import Backend, engine_names, get_engine
 from corepin.errors import CorepinError
-from corepin.planning.memory import Memory
 from corepin.process import TimedOutError, call_isolated
 from corepin.schedule import EngineName, ForwardType
 
@@ -25,7 +24,7 @@ _DEVICE_VARIABLES = (
     "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER",
     "LD_LIBRARY_PATH",
 )
-_ANSWERS = Memory("devices", list[str | None])
+_ANSWERS = Record("devices", list[str | None])
 
 
 def machine_identity() -> object:

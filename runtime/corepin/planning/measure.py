@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from corepin.batch import Inputs
 from corepin.datatype import Array, DataType
-from corepin.engines import Backend, Runner, get_engine
-from corepin.schedule import ForwardType
+from corepin.engines import Runner
+from corepin.running.batch import Inputs
+from corepin.running.target import Target
 
 Clock = Callable[[], float]
 _RANGE_IN_MEDIANS = 10
@@ -66,10 +66,9 @@ def has_evidence(expected: Array) -> bool:
     return bool(np.isfinite(expected).any() if DataType.of(expected.dtype).is_float else expected.size)
 
 
-def clock_for(backend: Backend) -> Clock:
+def clock_for(target: Target) -> Clock:
     """This thread's CPU time where it does all the work, since neither a busy machine nor a busy caller distorts it."""
-    local = backend.type is ForwardType.CPU and get_engine(backend.engine).computes_in_thread
-    return time.thread_time if local else time.perf_counter
+    return time.thread_time if target.computes_in_thread else time.perf_counter
 
 
 def best_seconds(

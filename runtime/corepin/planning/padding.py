@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from corepin.batch import Inputs, Padding
 from corepin.datatype import Array
 from corepin.errors import ConfigError, CorepinError, InvalidInputError, quote
 from corepin.planning.samples import is_mask
 from corepin.planning.subject import Subject
+from corepin.running.batch import Inputs, Padding
 from corepin.settings import Batching
 from corepin.signature import TensorSpec
 

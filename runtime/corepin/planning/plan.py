@@ -5,13 +5,12 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from corepin.batch import BatchPlan
 from corepin.delegates.network import PartitionInfo
-from corepin.engines import Network, Runner
 from corepin.planning.samples import Recipe
 from corepin.planning.trial import Trial
+from corepin.running.batch import BatchPlan
+from corepin.running.target import Target
 from corepin.signature import Signature
-from corepin.target import Target, naming_bad_indices, standing_in
 
 _SECONDS_PER_THREAD = 0.5e-3
 """With less work than this, a thread costs more to wake for each operator than it saves."""
@@ -76,7 +75,3 @@ class Plan:
     def useful_threads(self, cores: int) -> int:
         """How many threads make one typical request faster."""
         return max(1, min(int((self.run_seconds or 0.0) / _SECONDS_PER_THREAD), cores, _MOST_THREADS))
-
-    def guarded(self, target: Target, network: Network, runner: Runner) -> Runner:
-        checked = runner if target == self.reference else standing_in(network, runner)
-        return naming_bad_indices(checked, self.index_bounds)

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from corepin.cache import Cache, digest_files
+from corepin.cache import Cache, Record, digest_files
 from corepin.engines import LoadOptions, get_engine
 from corepin.errors import BackendUnavailableError, ConfigError
-from corepin.model_file import ModelFile
+from corepin.model import ModelFile
 from corepin.planning import race
 from corepin.planning.devices import machine_identity
-from corepin.planning.memory import Memory
 from corepin.planning.plan import Plan
 from corepin.planning.race import Race
 from corepin.planning.study import study_model
+from corepin.running.target import Target, reference_target
 from corepin.schedule import EngineName, ForwardType, ScheduleConfig
 from corepin.settings import ModelSettings
-from corepin.target import Target, reference_target
 
 RACE_SECONDS = 600.0
 """For a race that nobody waits for, and that may have to share the cores with traffic. For each 100 MB."""
 _NAMED_SECONDS = 120.0
 _REFERENCE_AS_BACKUP = (ForwardType.CPU, ForwardType.AUTO, ForwardType.ALL)
-_PLANS = Memory("plans", Plan)
+_PLANS = Record("plans", Plan)
 
 
 def make_plan(

@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from corepin.engines import Backend, LoadOptions, get_engine
-from corepin.model_file import ModelFile
+from corepin.model import ModelFile
 from corepin.planning.devices import NO_ANSWER, all_backends, why_unavailable
 from corepin.planning.study import Study
 from corepin.planning.trial import Trial, rematch, seconds_per_row, try_target
+from corepin.running.target import Target
 from corepin.schedule import EngineName, ForwardType, Level, ScheduleConfig
-from corepin.target import Target
 
 AUTO_TOLERANCE = 1e-4
 NAMED_TOLERANCE = 5e-3

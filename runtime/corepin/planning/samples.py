@@ -11,9 +11,9 @@ from typing import Literal
 
 import numpy as np
 
-from corepin.batch import Inputs
 from corepin.datatype import Array, DataType, as_bytes_array
 from corepin.errors import ConfigError, InvalidInputError, summarize
+from corepin.running.batch import Inputs
 from corepin.signature import Signature, TensorSpec
 
 Style = Literal["normal", "ties", "zeros", "large", "small"]

@@ -7,22 +7,22 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from corepin.batch import BatchPlan, Inputs
+from corepin.cache import Record
 from corepin.datatype import Array
 from corepin.delegates.network import PartitionedNetwork, PartitionInfo
-from corepin.engines import Backend, LoadOptions, Network, Runner
+from corepin.engines import LoadOptions, Network, Runner
 from corepin.engines.base import Declaring
 from corepin.errors import ConfigError, CorepinError, LoadError
-from corepin.model_file import ModelFile
+from corepin.model import ModelFile
 from corepin.planning.batching import Proof, plan_batching, prove, unprobed
 from corepin.planning.measure import best_seconds, clock_for
-from corepin.planning.memory import Memory
 from corepin.planning.samples import FIRST_GUESSES, Recipe, generate, load_samples, repeat_rows
 from corepin.planning.subject import Subject
+from corepin.running.batch import BatchPlan, Inputs
+from corepin.running.target import Target, load_target
 from corepin.schedule import Delegate
 from corepin.settings import ModelSettings
 from corepin.signature import Signature
-from corepin.target import Target, load_target
 
 if TYPE_CHECKING:
     from corepin.delegates.analysis import UserKernels
@@ -40,7 +40,7 @@ class _Analysis:
     nodes: int = 0
 
 
-_ANALYSES = Memory("analyses", _Analysis)
+_ANALYSES = Record("analyses", _Analysis)
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def study_model(
             return replace(study, batching=unprobed(settings.batching, why))
         trying = list(map(make, (recipe, *recipe.variations())))
     cases = _answered(runner, signature, trying)
-    typical, clock = cases[0].inputs, clock_for(reference.backend)
+    typical, clock = cases[0].inputs, clock_for(reference)
     others = [case.inputs for case in cases[1:] if _row_shapes(case.inputs) == _row_shapes(typical)][:3]
     subject = Subject(runner, signature, clock, typical, recipe or Recipe(), make, others)
     batching = batching or plan_batching(
@@ -140,9 +140,7 @@ def time_typical(
     budget: float = 0.1,
 ) -> tuple[float, ...]:
     batches = [typical if rows == 1 else repeat_rows(typical, rows) for rows in timed_rows]
-    clocks = {clock_for(each) for each in (target.backend, *(Backend(d.engine, d.type) for d in target.delegates))}
-    clock = clocks.pop() if len(clocks) == 1 else time.perf_counter
-    return best_seconds(runner, batches, signature.output_names, clock, budget)
+    return best_seconds(runner, batches, signature.output_names, clock_for(target), budget)
 
 
 def _load_reference(
@@ -157,11 +155,11 @@ def _load_reference(
     try:
         network = load_target(model, plain, options)
     except (LoadError, ConfigError):
-        kernels = examine_kernels(model, replace(plain, delegates=code), options)
+        kernels = examine_kernels(model, replace(plain.split, delegates=code), options)
         reference = replace(plain, delegates=code, python_only=kernels.uses_engines)
         return reference, load_target(model, reference, options), kernels
     try:
-        return plain, network, examine_kernels(model, replace(plain, delegates=delegates), options)
+        return plain, network, examine_kernels(model, replace(plain.split, delegates=delegates), options)
     except LoadError:
         return plain, network, None  # Its trial will fail the same way, and say why.
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from corepin.batch import Inputs, Padding, run_together
 from corepin.engines import Runner
 from corepin.planning.measure import Clock, difference
 from corepin.planning.samples import Recipe
+from corepin.running.batch import Inputs, Padding, run_together
 from corepin.signature import Signature
 
 TOLERANCE = 1e-4

@@ -12,12 +12,12 @@ from corepin.delegates.network import PartitionedNetwork, PartitionInfo
 from corepin.engines import LoadOptions
 from corepin.errors import CorepinError, IneligibleError, quote
 from corepin.guard import DivertedError
-from corepin.model_file import ModelFile
+from corepin.model import ModelFile
 from corepin.planning.measure import difference, has_evidence
 from corepin.planning.study import Study, time_partitions, time_typical
 from corepin.process import TimedOutError, call_isolated, outcome
+from corepin.running.target import Target, checked, load_target
 from corepin.schedule import DelegateObject
-from corepin.target import Target, load_target, standing_in
 
 T = TypeVar("T")
 _NICE = 3
@@ -87,7 +87,7 @@ def _try(model: ModelFile, target: Target, study: Study, options: LoadOptions, t
     network = load_target(model, target, options)
     if isinstance(network, PartitionedNetwork):
         target = replace(target, busiest=network.division.busiest(target.backend))
-    runner, names = standing_in(network, network.open_lane()), study.signature.output_names
+    runner, names = checked(network, network.open_lane(), False, {}), study.signature.output_names
     worst, answered, diverted = 0.0, [], ""
     # The first case runs again at the end, since engines that resize in place can go wrong on the way back.
     for case in (*study.cases, study.cases[0]):

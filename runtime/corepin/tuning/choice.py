@@ -9,9 +9,9 @@ from decimal import ROUND_CEILING, Context
 from enum import StrEnum
 from itertools import takewhile
 
-from corepin.batch import BatchPlan
 from corepin.engines import engine_names, get_engine
 from corepin.planning import race
+from corepin.running.batch import BatchPlan
 from corepin.schedule import EngineName, ForwardType, Level, ScheduleConfig
 from corepin.settings import DEFAULT_SCHEDULE, ModelSettings
 from corepin.tuning.accuracy import Accuracy

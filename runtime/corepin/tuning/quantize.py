@@ -10,12 +10,12 @@ import numpy as np
 import onnx
 from onnx import version_converter
 
-from corepin.batch import Inputs
 from corepin.engines import LoadOptions
 from corepin.errors import LoadError
-from corepin.model_file import ModelFile, open_model
+from corepin.model import ModelFile, open_model
+from corepin.running.batch import Inputs
+from corepin.running.target import load_target, reference_target
 from corepin.schedule import ScheduleConfig
-from corepin.target import load_target, reference_target
 
 _PER_CHANNEL_OPSET = 13
 _DENSE = ["MatMul", "Gemm"]

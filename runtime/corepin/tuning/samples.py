@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from corepin.batch import Inputs
 from corepin.datatype import DataType
 from corepin.errors import ConfigError
+from corepin.running.batch import Inputs
 from corepin.signature import Signature
 
 FEWEST = 16

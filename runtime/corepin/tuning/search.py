@@ -12,14 +12,14 @@ from corepin.cpu import Machine, cpu_identity
 from corepin.engines import LoadOptions, get_engine
 from corepin.errors import ConfigError, CorepinError, LoadError
 from corepin.graph.onnx_file import declared_signature
-from corepin.model_file import ONNX, ModelFile
+from corepin.model import ONNX, ModelFile
 from corepin.planning.devices import all_backends, why_unavailable
 from corepin.planning.samples import load_samples
 from corepin.planning.study import Study, study_model
 from corepin.process import call_isolated
+from corepin.running.target import reference_target
 from corepin.schedule import EngineName, ForwardType, ScheduleConfig
 from corepin.settings import DEFAULT_SCHEDULE, SAMPLES_FILE, ModelSettings
-from corepin.target import reference_target
 from corepin.tuning import choice
 from corepin.tuning.accuracy import Answers, compare
 from corepin.tuning.choice import Limits, Result, Variant, Weights

@@ -12,14 +12,15 @@ from typing import TypeVar
 
 import numpy as np
 
-from corepin.batch import Inputs, run_together
 from corepin.cache import Cache
 from corepin.cpu import Machine, call_pinned, fit_lanes, place
 from corepin.datatype import Array
 from corepin.engines import Backend, Runner
-from corepin.model_file import ModelFile
+from corepin.model import ModelFile
+from corepin.running.batch import Inputs, run_together
+from corepin.running.lanes import Lanes
+from corepin.running.target import Target
 from corepin.schedule import ScheduleConfig
-from corepin.target import Target, load_options, load_target
 from corepin.tuning.choice import NOISE, Speed
 
 T = TypeVar("T")
@@ -48,12 +49,12 @@ def answer_and_time(
     setup: Setup, samples: Sequence[Inputs], sweep: Sweep, answer: bool
 ) -> tuple[list[list[Array]], list[Speed]]:
     """Each sample's outputs if `answer`, and the speed at batch sizes that double for as long as that pays."""
-    lanes = _Lanes(setup)
-    answers = lanes.answer(samples) if answer else []
+    bench = _Bench(setup)
+    answers = bench.answer(samples) if answer else []
     speeds: list[Speed] = []
     batch, best, failed = 1, 0.0, 0
     while failed < _FAILED_DOUBLINGS:
-        speeds.append(speed := lanes.speed(samples, batch, sweep.seconds))
+        speeds.append(speed := bench.speed(samples, batch, sweep.seconds))
         failed = 0 if speed.rate * (1 - NOISE) > best else failed + 1
         best = max(best, speed.rate)
         if batch == sweep.max_batch or (sweep.p99_ms is not None and speed.p99_ms > sweep.p99_ms):
@@ -62,16 +63,16 @@ def answer_and_time(
     return answers, speeds
 
 
-class _Lanes:
+class _Bench:
     def __init__(self, setup: Setup) -> None:
         schedule = setup.schedule
         demand = fit_lanes(setup.machine, schedule)
         placement = place(setup.machine, {0: demand}, {})[0]
-        options = load_options(schedule, placement, demand.num_threads, setup.cache)
         target = Target(Backend(schedule.engine, schedule.type), schedule.backend_config)
-        network = call_pinned(placement.lanes[0], lambda: load_target(setup.model, target, options))
-        self._threads, self._cores, self._outputs = demand.num_threads, placement.lanes, network.signature.output_names
-        self._runners = [call_pinned(cores, network.open_lane) for cores in self._cores]
+        lanes = Lanes(setup.model, target, schedule, placement, demand.num_threads, setup.cache)
+        self._threads, self._cores = demand.num_threads, placement.lanes
+        self._outputs = lanes.network.signature.output_names
+        self._runners = [lanes.open(lane) for lane in range(len(self._cores))]
 
     def answer(self, samples: Sequence[Inputs]) -> list[list[Array]]:
         count = len(self._runners)

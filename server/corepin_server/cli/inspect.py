@@ -58,7 +58,7 @@ def _report(version: ModelVersion, name: str | None) -> dict[str, Any]:
 
 def _examine(version: ModelVersion, name: str | None) -> dict[str, Any]:
     from corepin.cache import Cache
-    from corepin.model_file import open_model
+    from corepin.model import open_model
     from corepin.planning.planner import make_plan, settle_plan
 
     model, schedules = open_model(version.path), version.settings.schedules

@@ -39,7 +39,7 @@ def tune(
 ) -> None:
     """Find the fastest engine, precision, threads and batch size within an error budget; write a folder to serve."""
     from corepin.cpu import detect_machine
-    from corepin.model_file import open_model
+    from corepin.model import open_model
     from corepin.tuning.choice import Limits, winner
     from corepin.tuning.search import Task, search
     from corepin_server.cli import tune_folder, tune_report

@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 
 from corepin.cache import Cache
 from corepin.errors import ConfigError, LoadError
-from corepin.model_file import open_model
+from corepin.model import open_model
 from corepin.planning.plan import Plan
 from corepin.planning.planner import make_plan
 from corepin.process import call_isolated

@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import uvloop
 
-from corepin.engines.heap import keep_heap
+from corepin.heap import keep_heap
 from corepin.process import die_with_parent
 from corepin_server.access import Access
 from corepin_server.daemon.ports import connection_limits

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import islice
 
-from corepin.batch import BatchPlan
+from corepin.running.batch import BatchPlan
 from corepin_server.front.form import Form
 from corepin_server.protocol.request import InferRequest
 

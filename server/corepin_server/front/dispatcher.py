@@ -9,8 +9,8 @@ from collections.abc import Callable
 from time import monotonic
 
 from corepin.errors import CorepinError, RunError
-from corepin.fallback import Detour, Fallback
-from corepin.target import Target
+from corepin.running.fallback import Detour, Fallback
+from corepin.running.target import Target
 from corepin_server.errors import SessionGoneError, UnavailableError, UndeliveredError, WorkerDiedError
 from corepin_server.front.batcher import Line, slow_share
 from corepin_server.front.outlet import Outlet

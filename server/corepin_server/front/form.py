@@ -6,9 +6,9 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from corepin.batch import BatchPlan
 from corepin.datatype import DataType
 from corepin.errors import InvalidInputError
+from corepin.running.batch import BatchPlan
 from corepin.signature import Shape, TensorSpec
 from corepin_server.ipc.contract import JobForm, SessionInfo
 from corepin_server.protocol.request import Head

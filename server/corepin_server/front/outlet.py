@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Protocol
 
 from corepin.errors import CorepinError
-from corepin.target import Target
+from corepin.running.target import Target
 from corepin_server.errors import OverloadedError, UndeliveredError
 from corepin_server.front.batcher import Line, fills_a_batch, take_batch
 from corepin_server.front.channel import Channel

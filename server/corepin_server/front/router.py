@@ -8,9 +8,9 @@ from time import monotonic
 from typing import Any
 
 from corepin.errors import InvalidInputError, quote
+from corepin.running.target import Target
 from corepin.schedule import ScheduleConfig
 from corepin.settings import DEFAULT_SCHEDULE
-from corepin.target import Target
 from corepin_server.errors import DeadlineError, NotFoundError, SessionGoneError
 from corepin_server.front.queue import SessionQueue, Surroundings
 from corepin_server.ipc.contract import Activity, Control, Generation, ModelInfo, SessionInfo, SessionKey

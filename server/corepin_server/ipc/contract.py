@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, Protocol
 from corepin.cache import Cache
 from corepin.cpu import Placement
 from corepin.errors import CorepinError
-from corepin.model_file import ModelFile
+from corepin.model import ModelFile
 from corepin.planning.plan import Plan
+from corepin.running.target import Target
 from corepin.schedule import ScheduleConfig
 from corepin.signature import Shape, Signature
-from corepin.target import Target
 from corepin_server.ipc.mailbox import Data
 from corepin_server.repository import ModelVersion, TritonConfig, View
 from corepin_server.telemetry.stats import ModelLabels, ModelStats

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from corepin.errors import CorepinError, InvalidInputError, quote
-from corepin.fallback import Detour
+from corepin.running.fallback import Detour
 from corepin.signature import Shape
 from corepin_server.errors import TooLargeError, status_of
 from corepin_server.ipc.contract import RawTensor

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from corepin.errors import LoadError, quote
-from corepin.model_file import REFERENCE_ENGINES
+from corepin.model import REFERENCE_ENGINES
 
 SETTINGS_FILE = "corepin.yaml"
 TRITON_FILE = "config.pbtxt"

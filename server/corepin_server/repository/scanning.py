@@ -9,7 +9,7 @@ from pathlib import Path
 
 from corepin.engines.python import refuse_triton_model
 from corepin.errors import ConfigError, CorepinError, LoadError, quote
-from corepin.model_file import REFERENCE_ENGINES
+from corepin.model import REFERENCE_ENGINES
 from corepin.schedule import Delegate, DelegateFile
 from corepin.settings import SAMPLES_FILE, ModelSettings
 from corepin_server.repository import layout

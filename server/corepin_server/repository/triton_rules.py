@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from corepin.errors import ConfigError, quote
-from corepin.model_file import ONNX, REFERENCE_ENGINES
+from corepin.model import ONNX, REFERENCE_ENGINES
 from corepin.schedule import MAX_THREADS
 from corepin.settings import DEFAULT_SCHEDULE
 from corepin_server.proto import pb

@@ -13,8 +13,8 @@ from corepin.cpu import Demand, Placement, fit_lanes
 from corepin.errors import CorepinError, LoadError
 from corepin.planning.plan import Plan
 from corepin.planning.planner import RACE_SECONDS, make_plan, named_trials_seconds, settle_plan
+from corepin.running.target import Target
 from corepin.schedule import EngineName, ForwardType, ScheduleConfig
-from corepin.target import Target
 from corepin_server.errors import WorkerDiedError
 from corepin_server.ipc.contract import Activity, Generation, SessionInfo, SessionKey, WorkerSpec
 from corepin_server.supervisor.context import Context

@@ -14,8 +14,8 @@ import psutil
 
 from corepin.cpu import Placement, place
 from corepin.errors import CorepinError, LoadError
-from corepin.fallback import log_fallback
 from corepin.planning.plan import Plan
+from corepin.running.fallback import log_fallback
 from corepin.schedule import ScheduleConfig
 from corepin_server.errors import OverloadedError, SessionGoneError, WorkerDiedError
 from corepin_server.ipc.contract import Activity, SessionInfo, SessionKey

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from corepin.cache import Cache, digest_files
 from corepin.errors import LoadError
-from corepin.model_file import ModelFile, open_model
+from corepin.model import ModelFile, open_model
 from corepin.schedule import EngineName
 
 _Stamps = tuple[tuple[int, int, int] | None, ...]

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from corepin.cpu import throttled_seconds
-from corepin.target import Target
+from corepin.running.target import Target
 from corepin_server.errors import SessionGoneError
 from corepin_server.ipc.contract import Activity, FrontEnd, IndexRow, SessionInfo, SessionKey, WorkerLink
 from corepin_server.ipc.messages import socket_pair

@@ -15,8 +15,8 @@ import psutil
 from corepin.cpu import Placement, repin
 from corepin.errors import CorepinError, LoadError
 from corepin.process import describe_exit
+from corepin.running.target import Target
 from corepin.schedule import EngineName, ForwardType
-from corepin.target import Target
 from corepin_server.errors import SessionGoneError, UndeliveredError, WorkerDiedError
 from corepin_server.ipc.contract import WorkerLink, WorkerSpec
 from corepin_server.ipc.fork_server import Child

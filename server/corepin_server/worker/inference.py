@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from corepin.batch import Job, run_jobs
 from corepin.datatype import Array, DataType
 from corepin.engines import Runner
 from corepin.errors import CorepinError, OutOfMemoryError
+from corepin.running.batch import Job, run_jobs
 from corepin_server.ipc.contract import JobResult, RawTensor, WireJob, WorkerSpec
 from corepin_server.protocol.raw import from_raw, to_raw
 from corepin_server.worker.classification import top_classes

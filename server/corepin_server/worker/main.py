@@ -11,21 +11,19 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
-from corepin.batch import Inputs
 from corepin.cpu import pin_thread, thread_ids
 from corepin.delegates.network import PartitionedNetwork
-from corepin.engines import Network, Runner
-from corepin.engines.base import Widening
-from corepin.engines.heap import keep_heap, trim_heap
+from corepin.engines import Runner
 from corepin.errors import CorepinError, LoadError
 from corepin.guard import DivertedError
+from corepin.heap import keep_heap, trim_heap
 from corepin.planning.samples import generate, load_samples
 from corepin.process import outcome
+from corepin.running.batch import Inputs
+from corepin.running.lanes import Lanes
 from corepin.schedule import ForwardType
-from corepin.target import load_options, load_target
 from corepin_server.ipc.contract import WorkerSpec
 from corepin_server.ipc.messages import send_object
 from corepin_server.worker.inference import Inference
@@ -99,12 +97,12 @@ def _prepare() -> None:
 class _Worker:
     def __init__(self, spec: WorkerSpec, inbox: Inbox) -> None:
         self._spec, self._inbox = spec, inbox
-        self._network: Network | None = None
+        self._lanes: Lanes | None = None
         self._wide = WideLane()
 
     def run_lane(self, index: int, opened: Future[CorepinError | None]) -> None:
         pin_thread(self._spec.placement.lanes[index])
-        runner = outcome(self._open_lane)
+        runner = outcome(self._open_lane, index)
         if isinstance(runner, CorepinError):
             opened.set_result(runner)
             return
@@ -112,7 +110,8 @@ class _Worker:
         if self._spec.wide_threads:
             runner = self._wide.beside(runner)
         try:
-            totals = self._network.partition_seconds if isinstance(self._network, PartitionedNetwork) else tuple
+            network = self._lanes and self._lanes.network
+            totals = network.partition_seconds if isinstance(network, PartitionedNetwork) else tuple
             self._inbox.serve(Inference(self._spec, runner), totals)
         except BaseException:
             traceback.print_exc()
@@ -121,20 +120,26 @@ class _Worker:
 
     def open_wide_lane(self) -> None:
         """The model can do without it."""
-        if self._spec.wide_threads and isinstance(network := self._network, Widening):
+        if self._spec.wide_threads and self._lanes:
             with suppress(CorepinError):
-                self._wide.runner = self._warmed(network, network.open_wide_lane())
+                self._wide.runner = self._warmed(self._lanes.open_wide())
 
-    def _open_lane(self) -> Runner:
+    def _open_lane(self, index: int) -> Runner:
         spec = self._spec
-        if self._network is None:
-            options = load_options(spec.schedule, spec.placement, spec.threads, spec.cache)
-            self._network = load_target(spec.model, spec.target, replace(options, wide_threads=spec.wide_threads))
-        return self._warmed(self._network, self._network.open_lane())
+        self._lanes = self._lanes or Lanes(
+            spec.model,
+            spec.target,
+            spec.schedule,
+            spec.placement,
+            spec.threads,
+            spec.cache,
+            spec.plan,
+            spec.wide_threads,
+        )
+        return self._warmed(self._lanes.open(index))
 
-    def _warmed(self, network: Network, lane: Runner) -> Runner:
+    def _warmed(self, runner: Runner) -> Runner:
         spec, plan = self._spec, self._spec.plan
-        runner = plan.guarded(spec.target, network, lane)
         with suppress(CorepinError):
             for inputs in self._own_warmup():
                 runner(inputs, plan.signature.output_names)

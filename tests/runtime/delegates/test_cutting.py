@@ -11,8 +11,8 @@ from onnx import TensorProto, helper
 from corepin import InvalidInputError, ScheduleConfig, Session
 from corepin.cache import Cache
 from corepin.engines import LoadOptions
-from corepin.model_file import open_model
-from corepin.target import load_target
+from corepin.model import open_model
+from corepin.running.target import checked, load_target
 from tests.support import real_models
 from tests.support.engines import assert_close, random
 from tests.support.faults import REFERENCE
@@ -246,7 +246,7 @@ def test_a_bad_text_fails_in_the_lookups_and_costs_the_engine_nothing():
     session = Session(real_models.minilm(), OPENVINO)
     assert layout(session) == [REFERENCE, "openvino/cpu"]
     network = load_target(open_model(real_models.minilm()), session.plan.primaries[0], LoadOptions())
-    runner = session.plan.guarded(session.plan.primaries[0], network, network.open_lane())
+    runner = checked(network, network.open_lane(), False, session.plan.index_bounds)
     good = real_models.minilm_inputs(8)
     for inputs in (real_models.minilm_inputs(513), good | {"input_ids": good["input_ids"] + 30000}):
         with pytest.raises(InvalidInputError):

@@ -6,7 +6,7 @@ from corepin.cache import Cache
 from corepin.delegates.network import Step, steps_for
 from corepin.delegates.wiring import Wiring
 from corepin.errors import ConfigError
-from corepin.model_file import open_model
+from corepin.model import open_model
 from corepin.signature import Signature
 from tests.support.graphs import save
 

@@ -12,8 +12,8 @@ from corepin import EngineKernel, InvalidInputError, PythonKernel, ScheduleConfi
 from corepin.delegates.network import PartitionedNetwork
 from corepin.engines import LoadOptions
 from corepin.errors import BackendUnavailableError, LoadError, RunError
-from corepin.model_file import open_model
-from corepin.target import load_target
+from corepin.model import open_model
+from corepin.running.target import load_target
 from tests.support.engines import assert_close, random
 from tests.support.graphs import onnx_model, plain_onnxruntime, save, save_mlp
 

@@ -8,9 +8,9 @@ import pytest
 
 from corepin import EngineKernel, ScheduleConfig
 from corepin.engines import Backend, LoadOptions
-from corepin.model_file import open_model
+from corepin.model import open_model
+from corepin.running.target import Target, load_target
 from corepin.schedule import EngineName, ForwardType
-from corepin.target import Target, load_target
 from tests.support.graphs import plain_onnxruntime, save
 
 SHAPE = "float[N, 3, H, 4]"

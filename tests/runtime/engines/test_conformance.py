@@ -12,7 +12,7 @@ from corepin.datatype import DataType
 from corepin.engines import LoadOptions, engine_names, get_engine
 from corepin.errors import ConfigError, InvalidInputError, LoadError, RunError
 from corepin.graph.onnx_file import declared_signature
-from corepin.model_file import open_model
+from corepin.model import open_model
 from corepin.schedule import EngineName, ForwardType
 from tests.support import graphs, mindspore
 from tests.support.engines import answer, assert_close, load, random

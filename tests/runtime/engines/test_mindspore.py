@@ -11,9 +11,9 @@ import pytest
 
 from corepin.engines import LoadOptions
 from corepin.engines.mindspore import ENGINE, PYTHON_VARIABLE
-from corepin.engines.mindspore_process import run_command
+from corepin.engines.mindspore.process import run_command
 from corepin.errors import BackendUnavailableError, ConfigError, InvalidInputError, LoadError, RunError
-from corepin.model_file import open_model
+from corepin.model import open_model
 from corepin.schedule import BackendConfig, CpuBindMode, ForwardType
 from corepin.signature import Signature, TensorSpec
 from tests.support import graphs, mindspore, real_models
@@ -180,7 +180,7 @@ def test_a_stuck_bridge_dies_with_its_parent(mlp):
     script = """if True:
         import sys
         from corepin.engines import LoadOptions, mindspore
-        from corepin.model_file import open_model
+        from corepin.model import open_model
 
         network = mindspore.ENGINE.load(open_model(sys.argv[1]), LoadOptions())
         print(flush=True)

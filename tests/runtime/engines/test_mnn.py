@@ -11,9 +11,9 @@ from corepin.cache import Cache
 from corepin.datatype import DataType
 from corepin.engines import LoadOptions
 from corepin.engines.mnn import ENGINE, session_config
-from corepin.engines.mnn_convert import converted
+from corepin.engines.mnn.convert import converted
 from corepin.errors import BackendUnavailableError, ConfigError, InvalidInputError, LoadError, RunError
-from corepin.model_file import open_model
+from corepin.model import open_model
 from corepin.schedule import BackendConfig, ForwardType
 from corepin.signature import Signature, TensorSpec
 from tests.support import graphs, real_models
@@ -197,8 +197,9 @@ def test_high_power_and_low_memory_keep_the_answer_and_the_cores(mlp):
 def test_the_mended_library_runs_quietly_with_no_executable_stack(mlp):
     script = """if True:
         import importlib.util, pathlib, sys, numpy
-        from corepin.engines import LoadOptions, mnn, mnn_library
-        from corepin.model_file import open_model
+        from corepin.engines import LoadOptions, mnn
+        from corepin.engines.mnn import library as mnn_library
+        from corepin.model import open_model
 
         file = pathlib.Path(importlib.util.find_spec("_mnncengine").origin)
         with mnn_library.captured_output():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from corepin.datatype import DataType
 from corepin.engines import LoadOptions, get_engine
-from corepin.engines.onnxruntime_devices import provider_options
+from corepin.engines.onnxruntime.devices import provider_options
 from corepin.errors import BackendUnavailableError, InvalidInputError, OutOfMemoryError, RunError
 from corepin.schedule import BackendConfig, ForwardType
 from tests.support import graphs, real_models
@@ -141,3 +141,23 @@ def test_resnet18_with_its_features():
     outputs = answer(network, network.open_lane(), inputs)
     assert_close(outputs["logits"], graphs.plain_onnxruntime(real_models.resnet18(), inputs)["logits"], 1e-6)
     assert outputs["pooled"].shape == (1, 512)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "weights", "shape"),
+    [
+        ("t = Transpose<perm=[1,0,2]>(x) y = LSTM<hidden_size=2>(t, w, r)", [(1, 8, 8), (1, 8, 2)], (0, 4, 8)),
+        ("y = GRU<hidden_size=2>(x, w, r)", [(1, 6, 8), (1, 6, 2)], (0, 4, 8)),
+        ("y = GRU<hidden_size=2>(x, w, r)", [(1, 6, 8), (1, 6, 2)], (4, 0, 8)),
+        ("y = ConvTranspose(x, w, r)", [(4, 2, 3), (2,)], (1, 4, 0)),
+        ("y = InstanceNormalization(x, w, r)", [(4,), (4,)], (1, 4, 0)),
+    ],
+)
+def test_an_empty_tensor_is_kept_from_an_operator_that_would_abort(tmp_path, nodes, weights, shape):
+    text = f"g (float[A, B, C] x, float[N] other) => (float[] y, float[N] z) {{ {nodes} z = Neg(other) }}"
+    network = load("onnxruntime", graphs.save(tmp_path / "m.onnx", text, w=random(*weights[0]), r=random(*weights[1])))
+    run = network.open_lane()
+    with pytest.raises(InvalidInputError, match='input "x" is empty'):
+        run({"x": random(*shape), "other": random(1)}, ["y"])
+    y, z = run({"x": random(1, 4, 8), "other": random(0)}, ["y", "z"])
+    assert (y.size > 0, z.shape) == (True, (0,))

@@ -69,7 +69,7 @@ def test_an_xml_model_refuses_a_token_id_out_of_range(tmp_path, bad):
     text = "g (int64[N] ids) => (float[1, N, 4] y) { row = Unsqueeze(ids, axes) y = Gather(table, row) }"
     run = xml_lane(tmp_path, text, table=random(10, 4), axes=[0])
     assert_close(run({"ids": np.array([9, -10])}, ["y"])[0], random(10, 4)[None, [9, 0]])
-    with pytest.raises(InvalidInputError, match=r'"ids".*\[-10, 9\]'):
+    with pytest.raises(InvalidInputError, match=r'"ids".*-10 to 9'):
         run({"ids": np.array([1, bad])}, ["y"])
 
 

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 from corepin.cache import Cache
 from corepin.errors import ConfigError, LoadError
 from corepin.graph.onnx_file import declared_signature, engine_ready
-from corepin.model_file import open_model
+from corepin.model import open_model
 from corepin.signature import TensorSpec
 from tests.support import graphs
 from tests.support.engines import answer, load, random

@@ -5,7 +5,7 @@ import pytest
 
 from corepin.graph.load import load_graph
 from corepin.graph.rows import analyze_rows
-from corepin.model_file import open_model
+from corepin.model import open_model
 from tests.runtime.graph.test_rows_cases import APART, MATRIX, MIXED
 from tests.support import real_models
 from tests.support.graphs import onnx_model, save_mlp

@@ -5,7 +5,7 @@ import pytest
 from corepin.errors import LoadError
 from corepin.graph.load import constant, load_graph
 from corepin.graph.rows import analyze_rows
-from corepin.model_file import open_model
+from corepin.model import open_model
 from tests.support.graphs import onnx_model, save
 
 

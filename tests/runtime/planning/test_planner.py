@@ -6,7 +6,7 @@ import pytest
 from corepin import ScheduleConfig, Session
 from corepin.cache import Cache
 from corepin.errors import ConfigError
-from corepin.model_file import open_model
+from corepin.model import open_model
 from corepin.planning import devices
 from corepin.planning.planner import make_plan, settle_plan
 from corepin.settings import Batching, ModelSettings, Verification

@@ -8,8 +8,8 @@ from corepin.engines import Backend
 from corepin.planning import race
 from corepin.planning.measure import difference
 from corepin.planning.trial import Trial
+from corepin.running.target import Target
 from corepin.schedule import EngineName, ForwardType
-from corepin.target import Target
 
 
 def trial(backend, seconds, problem=None):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from corepin import ScheduleConfig
-from corepin.batch import BatchPlan
+from corepin.running.batch import BatchPlan
 from corepin.schedule import EngineName
 from corepin.settings import Batching, ModelSettings
 from corepin.tuning import choice

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from corepin.errors import LoadError
-from corepin.model_file import open_model
+from corepin.model import open_model
 from corepin.tuning.accuracy import compare
 from corepin.tuning.quantize import quantize
 from tests.support.engines import assert_close, random

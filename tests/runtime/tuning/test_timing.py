@@ -3,7 +3,7 @@ import pytest
 from corepin import ScheduleConfig
 from corepin.cache import Cache
 from corepin.cpu import detect_machine
-from corepin.model_file import open_model
+from corepin.model import open_model
 from corepin.tuning.timing import Setup, Sweep, answer_and_time
 from tests.support.engines import assert_close, random
 from tests.support.graphs import plain_onnxruntime, save_mlp

@@ -8,11 +8,11 @@ import yaml
 from corepin import ScheduleConfig
 from corepin.engines import LoadOptions
 from corepin.errors import CorepinError, LoadError
-from corepin.model_file import open_model
+from corepin.model import open_model
 from corepin.planning.study import study_model
+from corepin.running.target import reference_target
 from corepin.schedule import EngineName
 from corepin.settings import Batching
-from corepin.target import reference_target
 from corepin.tuning.accuracy import Accuracy
 from corepin.tuning.choice import Limits, Result, Speed, Variant, Weights
 from corepin.tuning.quantize import quantize

@@ -1,7 +1,7 @@
 from collections import deque
 from types import SimpleNamespace
 
-from corepin.batch import BatchPlan
+from corepin.running.batch import BatchPlan
 from corepin_server.front.batcher import slow_share, take_batch
 from corepin_server.front.form import Form
 from corepin_server.supervisor import eviction, policy

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 
-from corepin.fallback import FAILURES_TO_BYPASS
+from corepin.running.fallback import FAILURES_TO_BYPASS
 from tests.support import faults, mindspore, vulkan
 from tests.support.daemon import Daemon, outputs_of, triton_inputs, wait_until
 from tests.support.engines import assert_close, random

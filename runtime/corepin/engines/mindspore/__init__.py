@@ -11,16 +11,16 @@ from pathlib import Path
 
 from corepin.datatype import Array, DataType
 from corepin.engines import operators
-from corepin.engines.base import ARM_HALF_FLOATS, LoadOptions, Runner
-from corepin.engines.boundary import Boundary, is_static, observed_outputs, require_datatypes, trial_runs
-from corepin.engines.mindspore_convert import converted
-from corepin.engines.mindspore_graph import read_graph
-from corepin.engines.mindspore_process import Bridge, run_command
+from corepin.engines.base import ARM_HALF_FLOATS, LoadOptions
+from corepin.engines.mindspore.convert import converted
+from corepin.engines.mindspore.graph import read_graph
+from corepin.engines.mindspore.process import Bridge, run_command
+from corepin.engines.narrow import Narrowing, is_static, observed_outputs, require_datatypes, trial_runs
 from corepin.errors import BackendUnavailableError, ConfigError, LoadError, RunError, quote
 from corepin.graph.onnx_file import declared_signature, engine_ready
-from corepin.model_file import ONNX, ModelFile
+from corepin.model import ONNX, ModelFile
 from corepin.schedule import ForwardType
-from corepin.signature import Signature
+from corepin.signature import Runner, Signature
 from corepin.tensor import Layout, Tensor
 
 PYTHON_VARIABLE = "COREPIN_MINDSPORE_PYTHON"
@@ -67,11 +67,11 @@ class MindSporeNetwork:
         else:
             self.signature = declared
         carriers = {name: spec.datatype for name, spec in zip(self._inputs, inputs, strict=True)}
-        self._boundary = Boundary(self.signature, carriers, declared is None, self._graph.index_ranges)
+        self._narrowing = Narrowing(self.signature, carriers, declared is None, self._graph.index_bounds)
 
     def open_lane(self) -> Runner:
         bridge, self._first = self._first or self._new_bridge(), None
-        return self._boundary.around(self._runner(bridge))
+        return self._narrowing.around(self._runner(bridge))
 
     def _runner(self, bridge: Bridge) -> Runner:
         def run(inputs: Mapping[str, Array], names: Sequence[str]) -> list[Array]:

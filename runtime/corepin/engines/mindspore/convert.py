@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from corepin.cache import Cache
-from corepin.engines.mindspore_process import run_command
+from corepin.engines.mindspore.process import run_command
 from corepin.errors import LoadError, RunError
 from corepin.graph.onnx_file import edited_copy
-from corepin.model_file import ModelFile, read_onnx
+from corepin.model import ModelFile, read_onnx
 
 if TYPE_CHECKING:
     import onnx

@@ -8,17 +8,17 @@ from pathlib import Path
 
 from corepin.datatype import Array, DataType
 from corepin.engines import operators
-from corepin.engines.base import ARM_HALF_FLOATS, LoadOptions, Runner
-from corepin.engines.boundary import Boundary, is_static, observed_outputs, require_datatypes, trial_runs
-from corepin.engines.mnn_convert import converted
-from corepin.engines.mnn_graph import MnnGraph, read_graph
-from corepin.engines.mnn_lanes import ModuleLane, SessionLane, has_device
-from corepin.engines.mnn_library import library
+from corepin.engines.base import ARM_HALF_FLOATS, LoadOptions
+from corepin.engines.mnn.convert import converted
+from corepin.engines.mnn.graph import MnnGraph, read_graph
+from corepin.engines.mnn.lanes import ModuleLane, SessionLane, has_device
+from corepin.engines.mnn.library import load_library
+from corepin.engines.narrow import Narrowing, is_static, observed_outputs, require_datatypes, trial_runs
 from corepin.errors import BackendUnavailableError, LoadError, quote, summarize
 from corepin.graph.onnx_file import check_saved_names, declared_signature, engine_ready
-from corepin.model_file import ONNX, ModelFile
+from corepin.model import ONNX, ModelFile
 from corepin.schedule import ForwardType, Level
-from corepin.signature import Signature, TensorSpec
+from corepin.signature import Runner, Signature, TensorSpec
 
 _DEVICE_CODES = {
     ForwardType.CPU: 0,
@@ -84,11 +84,11 @@ class MnnNetwork:
         self.ran_on = _DEVICES[first.device_code]
         self.signature = declared or _native_signature(graph, self._outputs, first)
         carriers = {spec.name: _CARRIERS[spec.datatype] for spec in graph.inputs}
-        self._boundary = Boundary(self.signature, carriers, declared is None, graph.index_ranges)
+        self._narrowing = Narrowing(self.signature, carriers, declared is None, graph.index_bounds)
 
     def open_lane(self) -> Runner:
         lane, self._first = self._first or self._new_lane(), None
-        return self._boundary.around(lane)
+        return self._narrowing.around(lane)
 
     def _new_lane(self) -> SessionLane | ModuleLane:
         config = session_config(self._options, self._lanes, self._graph.has_quantised_weights)
@@ -119,7 +119,7 @@ class MnnEngine:
         if self.version() is None:
             return "MNN is not installed; run `pip install MNN`"
         try:
-            library()
+            load_library()
         except (ImportError, OSError) as error:
             return (
                 f"MNN cannot be loaded: {summarize(error)}. If it was refused an executable stack, "

@@ -6,7 +6,7 @@ import pytest
 
 from corepin.cache import Cache
 from corepin.errors import LoadError
-from corepin.model_file import open_model
+from corepin.model import open_model
 from tests.support.graphs import onnx_model, plain_onnxruntime, save_mlp
 
 WEIGHTS = np.array([1, 2], np.float32)

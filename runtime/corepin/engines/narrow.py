@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from corepin.datatype import Array, DataType
-from corepin.engines.base import Runner
+from corepin.datatype import Array, DataType, is_within
 from corepin.errors import InvalidInputError, LoadError, RunError, quote
-from corepin.signature import Shape, Signature, TensorSpec
+from corepin.signature import Bounds, Runner, Shape, Signature, TensorSpec, check_indices
 
 _LARGEST_TENSOR = 2**31 - 1
 """Both engines count a tensor's bytes in an int."""
@@ -22,18 +21,19 @@ class ShapeError(RunError):
 
 
 @dataclass(frozen=True)
-class Boundary:
+class Narrowing:
     signature: Signature
     carriers: Mapping[str, DataType]
     """The inputs that the engine takes, each with the datatype it takes it in."""
     native: bool
     """No other engine reads a native file, so what this one cannot answer is the caller's fault."""
-    index_ranges: Mapping[str, range] = field(default_factory=dict)
+    index_bounds: Bounds = field(default_factory=dict)
 
     def around(self, engine_run: Runner) -> Runner:
         specs = {spec.name: spec for spec in self.signature.outputs}
 
         def run(inputs: Mapping[str, Array], names: Sequence[str]) -> list[Array]:
+            check_indices(self.index_bounds, inputs)
             try:
                 outputs = engine_run({name: self._carried(name, inputs[name]) for name in self.carriers}, names)
             except ShapeError as error:
@@ -50,13 +50,9 @@ class Boundary:
         carrier = self.carriers[name]
         if not 0 < array.size * carrier.dtype.itemsize <= _LARGEST_TENSOR:
             raise ShapeError("this engine takes no empty tensor, and none of 2 GiB or more")
-        if (rows := self.index_ranges.get(name)) is not None and not _within(array, rows.start, rows.stop - 1):
-            raise InvalidInputError(
-                f"input {quote(name)} holds an index out of range; the model takes {rows.start} to {rows.stop - 1}"
-            )
         if carrier.is_integer and not np.can_cast(array.dtype, carrier.dtype):
             limits = np.iinfo(carrier.dtype)
-            if not _within(array, limits.min, limits.max):
+            if not is_within(array, limits.min, limits.max):
                 raise self._refusal(f"input {quote(name)} holds a value that does not fit the engine's {carrier}")
         return array.astype(carrier.dtype, copy=False)
 
@@ -115,7 +111,3 @@ def is_static(inputs: Iterable[TensorSpec]) -> bool:
 
 def _trial_shape(spec: TensorSpec, batch: int, size: int) -> Shape:
     return tuple(fixed if fixed != -1 else size if axis else batch for axis, fixed in enumerate(spec.shape or ()))
-
-
-def _within(array: Array, lowest: int, highest: int) -> bool:
-    return bool(lowest <= array.min() and array.max() <= highest)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import metadata
@@ -12,15 +12,22 @@ from typing import Any
 
 from corepin.datatype import Array, DataType
 from corepin.engines import operators
-from corepin.engines.base import ARM_HALF_FLOATS, LoadOptions, Network, Runner
-from corepin.engines.heap import trim_heap
-from corepin.engines.messages import without_values
-from corepin.engines.openvino_limits import check_limits, input_limits
-from corepin.engines.openvino_model import DATATYPES, core, read_graph
-from corepin.engines.openvino_recovery import recovering
-from corepin.errors import BackendUnavailableError, CorepinError, LoadError, OutOfMemoryError, RunError, summarize
-from corepin.model_file import ONNX, ModelFile
+from corepin.engines.base import ARM_HALF_FLOATS, LoadOptions, Network
+from corepin.engines.openvino.model import DATATYPES, core, read_graph
+from corepin.engines.openvino.native import input_check
+from corepin.errors import (
+    BackendUnavailableError,
+    CorepinError,
+    LoadError,
+    OutOfMemoryError,
+    RunError,
+    summarize,
+    without_values,
+)
+from corepin.heap import trim_heap
+from corepin.model import ONNX, ModelFile
 from corepin.schedule import ForwardType, Level
+from corepin.signature import Runner
 
 _DEVICES = {ForwardType.CPU: "CPU", ForwardType.OPENCL: "GPU", ForwardType.NPU: "NPU"}
 _CURES = {
@@ -98,7 +105,7 @@ class _Network:
             raise LoadError("the NPU computes in 16 bits; set backend_config.precision to low to allow that")
         self._options = options
         self._graph = read_graph(model, options)
-        self._limits = [] if model.is_onnx else input_limits(self._graph)
+        self._check = None if model.is_onnx else input_check(self._graph)
         self._compiling = threading.Lock()
         self._compiled = self._compile(options)
         self.signature = self._graph.signature
@@ -118,7 +125,7 @@ class _Network:
         return self._lane(replace(self._options, num_threads=self._options.wide_threads))
 
     def _lane(self, options: LoadOptions, compiled: Any = None) -> Runner:
-        return recovering(self._open(options, compiled), partial(self._open, options))
+        return _recovering(self._open(options, compiled), partial(self._open, options))
 
     def _open(self, options: LoadOptions, compiled: Any = None) -> Runner:
         try:
@@ -138,7 +145,7 @@ class _Network:
 
         # The Python wrapper's dispatch on input kinds takes longer than a small model does.
         request, infer = compiled.create_infer_request(), InferRequest.infer
-        input_names, limits = self.signature.input_names, self._limits
+        input_names, check = self.signature.input_names, self._check
         stateful = bool(self._graph.model.get_variables())
         outputs = {
             spec.name: (index, DATATYPES[port.get_element_type().to_string()].dtype, spec.datatype.dtype)
@@ -160,7 +167,8 @@ class _Network:
             return values
 
         def run(inputs: Mapping[str, Array], names: Sequence[str]) -> list[Array]:
-            check_limits(limits, inputs)
+            if check:
+                check(inputs)
             try:
                 if stateful:
                     # One caller's data must not reach the next caller's answer.
@@ -199,6 +207,27 @@ def _run_failure(error: Exception) -> CorepinError:
 
 def _plain(error: Exception) -> str:
     return summarize(Exception(_NOISE.sub("", str(error))))
+
+
+def _recovering(runner: Runner | None, reopen: Callable[[], Runner]) -> Runner:
+    """A compiled model that has failed once is never run again.
+
+    Its nodes keep the failed run's shapes, yet skip shape inference if the next input is like the last good one. That
+    caller would get an error, or an answer of the wrong shape that holds stale memory.
+    """
+
+    def run(inputs: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
+        nonlocal runner
+        try:
+            runner = runner or reopen()
+            return runner(inputs, outputs)
+        except LoadError as error:
+            raise RunError(str(error)) from None
+        except (RunError, OutOfMemoryError):
+            runner = None
+            raise
+
+    return run
 
 
 ENGINE = OpenVinoEngine()

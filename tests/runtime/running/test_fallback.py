@@ -10,7 +10,7 @@ import pytest
 
 from corepin import BackendConfig, InvalidInputError, ScheduleConfig, Session
 from corepin.errors import BackendUnavailableError, RunError
-from corepin.fallback import FAILURES_TO_BYPASS, FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS, Fallback
+from corepin.running.fallback import FAILURES_TO_BYPASS, FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS, Fallback
 from tests.support import faults, mindspore
 from tests.support.daemon import wait_until
 from tests.support.engines import assert_close, random

@@ -57,7 +57,7 @@ captured_output = _CStdout().captured
 
 
 @functools.cache
-def library() -> Any:
+def load_library() -> Any:
     with captured_output():
         import_extension("_mnncengine")
         return importlib.import_module("MNN")

@@ -12,7 +12,7 @@ from typing import Any
 
 from corepin.cache import Cache
 from corepin.errors import LoadError
-from corepin.model_file import ModelFile
+from corepin.model import ModelFile
 
 Opener = Callable[[Path, Any], Any]
 """Opens a session of a file, with these SessionOptions."""

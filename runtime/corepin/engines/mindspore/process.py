@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from corepin.datatype import Array, DataType
-from corepin.engines import mindspore_bridge
 from corepin.engines.base import LoadOptions
-from corepin.engines.boundary import ShapeError
+from corepin.engines.mindspore import bridge
+from corepin.engines.narrow import ShapeError
 from corepin.errors import LoadError, RunError, summarize
 from corepin.process import Child
 from corepin.schedule import CpuBindMode, Level
@@ -81,8 +81,8 @@ class Bridge:
     def _ask(self, message: dict[str, Any], arrays: list[Array]) -> tuple[dict[str, Any], list[Array]]:
         self._ready = False  # Until the reply is read: an interrupted exchange would leave it for the next caller.
         try:
-            mindspore_bridge.send(self._connection, message, arrays)
-            reply, arrays = mindspore_bridge.receive(self._connection)
+            bridge.send(self._connection, message, arrays)
+            reply, arrays = bridge.receive(self._connection)
         except (EOFError, OSError):
             self._connection.close()
             raise RunError(
@@ -101,7 +101,7 @@ def _start(python: str, arguments: Sequence[str], pass_fds: Sequence[int] = ()) 
     # Another interpreter must not see our PYTHONPATH; ours needs only the script's folder kept off its path.
     isolation = "-P" if python == sys.executable else "-I"
     try:
-        return Child([python, isolation, mindspore_bridge.__file__, *arguments], _ENVIRONMENT, pass_fds)
+        return Child([python, isolation, bridge.__file__, *arguments], _ENVIRONMENT, pass_fds)
     except OSError as error:
         raise RunError(f"cannot be started: {error.strerror}") from None
 

@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from corepin.datatype import Array
-from corepin.engines.base import LoadOptions, Runner
-from corepin.engines.python_contract import checked_outputs, read_declaration
-from corepin.engines.python_folder import ModelFolder
+from corepin.engines.base import LoadOptions
+from corepin.engines.python.contract import checked_outputs, read_declaration
+from corepin.engines.python.folder import ModelFolder
 from corepin.errors import CorepinError, InvalidInputError, LoadError, OutOfMemoryError, RunError, summarize
-from corepin.model_file import ModelFile
+from corepin.model import ModelFile
 from corepin.schedule import ForwardType
+from corepin.signature import Runner
 
 T = TypeVar("T")
 _CLASSES = re.compile(rb"^class\s+(\w+)", re.MULTILINE)

@@ -10,10 +10,9 @@ import numpy as np
 
 from corepin.cache import Cache
 from corepin.datatype import Array, DataType
-from corepin.engines.base import Runner
 from corepin.graph.onnx_file import edited_copy
-from corepin.model_file import ModelFile, read_onnx
-from corepin.signature import Signature
+from corepin.model import ModelFile, read_onnx
+from corepin.signature import Runner, Signature
 
 if TYPE_CHECKING:
     import onnx

@@ -11,13 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from corepin.datatype import Array
-from corepin.engines import onnxruntime_devices as devices
 from corepin.engines import operators
-from corepin.engines.base import LoadOptions, Network, Runner
-from corepin.engines.heap import trim_heap
-from corepin.engines.messages import without_values
-from corepin.engines.onnxruntime_values import converting, with_readable_outputs
-from corepin.engines.onnxruntime_weights import Sessions
+from corepin.engines.base import LoadOptions, Network
+from corepin.engines.onnxruntime import devices
+from corepin.engines.onnxruntime.values import converting, with_readable_outputs
+from corepin.engines.onnxruntime.weights import Sessions
 from corepin.errors import (
     BackendUnavailableError,
     CorepinError,
@@ -25,13 +23,19 @@ from corepin.errors import (
     LoadError,
     OutOfMemoryError,
     RunError,
+    quote,
     summarize,
+    without_values,
 )
-from corepin.graph.onnx_file import declared_signature, engine_ready
-from corepin.model_file import ONNX, ModelFile
+from corepin.graph.onnx_file import declared_signature, engine_ready, operators_reached
+from corepin.heap import trim_heap
+from corepin.model import ONNX, ModelFile
 from corepin.schedule import ForwardType, Level
+from corepin.signature import Runner
 
 _FATAL_ONLY = 4
+_DIE_ON_EMPTY = {"LSTM": 0, "GRU": 0, "DynamicQuantizeLSTM": 0, "ConvTranspose": 1, "InstanceNormalization": 1}
+"""These abort the process for a tensor that is empty on this axis or a later one."""
 _NO_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc|bad allocation|out of memory|SafeIntOnOverflow")
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Non-zero status code returned while running |Load model from .*? failed:"
@@ -71,6 +75,12 @@ class _Network:
     def __init__(self, model: ModelFile, options: LoadOptions) -> None:
         self.signature = declared_signature(model, options.save_tensors)
         ready = engine_ready(model, options.save_tensors, options.cache)
+        self._fragile = [
+            (name, operator, axis)
+            for name, reached in operators_reached(model, options.save_tensors).items()
+            for operator, axis in _DIE_ON_EMPTY.items()
+            if operator in reached
+        ]
         on_cpu = options.type is ForwardType.CPU
         self._sessions = Sessions(
             with_readable_outputs(ready, self.signature, options.cache),
@@ -89,10 +99,21 @@ class _Network:
     def open_lane(self) -> Runner:
         session = self._sessions.open(self._options.num_threads) if self._taken and self._one_each else self._session
         self._taken = True
-        return converting(_runner(session), self.signature)
+        return self._lane(session)
 
     def open_wide_lane(self) -> Runner:
-        return converting(_runner(self._sessions.open(self._options.wide_threads)), self.signature)
+        return self._lane(self._sessions.open(self._options.wide_threads))
+
+    def _lane(self, session: Any) -> Runner:
+        runner, fragile = converting(_runner(session), self.signature), self._fragile
+
+        def run(inputs: Mapping[str, Array], names: Sequence[str]) -> list[Array]:
+            for name, operator, axis in fragile:
+                if 0 in inputs[name].shape[axis:]:
+                    raise InvalidInputError(f"input {quote(name)} is empty, which the model's {operator} cannot take")
+            return runner(inputs, names)
+
+        return run if fragile else runner
 
 
 def _settings(options: LoadOptions, threads: int) -> Any:

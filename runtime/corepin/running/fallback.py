@@ -8,11 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from corepin.engines import is_exact
-from corepin.engines.messages import without_values
-from corepin.errors import CorepinError, InvalidInputError, RefusedError, RunError
+from corepin.errors import CorepinError, InvalidInputError, RefusedError, RunError, without_values
 from corepin.guard import DivertedError
-from corepin.planning.plan import Plan
-from corepin.target import Target
+from corepin.running.target import Route, Target
 
 FAILURES_TO_BYPASS = 3
 FIRST_RETRY_SECONDS = 1.0
@@ -40,8 +38,8 @@ def log_fallback(model: str, backup: Target, reason: str) -> None:
 class Fallback:
     """Tracks one session's failures. It holds no lock: a lost update only shifts a retry."""
 
-    def __init__(self, name: str, plan: Plan, clock: Callable[[], float] = time.monotonic) -> None:
-        self._name, self._plan, self._clock = name, plan, clock
+    def __init__(self, name: str, route: Route, clock: Callable[[], float] = time.monotonic) -> None:
+        self._name, self._route, self._clock = name, route, clock
         self._retry_at = 0.0
         self._retry_seconds = FIRST_RETRY_SECONDS
         self._last: Detour | None = None
@@ -64,23 +62,23 @@ class Fallback:
 
     def after(self, target: Target, error: CorepinError) -> Detour | CorepinError:
         """Where a request goes after `error` on `target`, or the error that its caller gets."""
-        plan = self._plan
+        route = self._route
         if isinstance(error, DivertedError):
-            return Detour(plan.reference, f"{target.title} could answer this request wrongly: {error}", inexact=True)
+            return Detour(route.reference, f"{target.title} could answer this request wrongly: {error}", inexact=True)
         if isinstance(error, InvalidInputError):
             return error
-        on_reference = target == plan.reference and type(error) is RunError and is_exact(target.backend)
+        on_reference = target == route.reference and type(error) is RunError and is_exact(target.backend)
         if on_reference or isinstance(error, RefusedError):
             return InvalidInputError(f'model "{self._name}" cannot run on these inputs: {error}')
-        if plan.backup is None or target in (plan.backup, plan.reference):
+        if route.backup is None or target in (route.backup, route.reference):
             return error
-        return Detour(plan.backup, f"{target.title} failed: {without_values(str(error))}", failed=target)
+        return Detour(route.backup, f"{target.title} failed: {without_values(str(error))}", failed=target)
 
     def answered(self, detour: Detour | None) -> None:
         if detour is None:
             if self.bypassing:
                 log.info(
-                    'model "%s": %s answers again', self._name, self._plan.primaries[0], extra={"model": self._name}
+                    'model "%s": %s answers again', self._name, self._route.primaries[0], extra={"model": self._name}
                 )
             self.failures, self._retry_seconds = 0, FIRST_RETRY_SECONDS
         elif detour.failed is not None:

@@ -12,7 +12,7 @@ from corepin.datatype import DataType
 from corepin.engines.base import LoadOptions
 from corepin.errors import LoadError, quote
 from corepin.graph.onnx_file import check_saved_names, declared_signature, engine_ready
-from corepin.model_file import ModelFile
+from corepin.model import ModelFile
 from corepin.signature import Signature, TensorSpec
 
 DATATYPES = {

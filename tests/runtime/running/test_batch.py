@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from corepin.batch import Padding, run_jobs
 from corepin.errors import InvalidInputError, RunError
+from corepin.running.batch import Padding, run_jobs
 
 PADDING = Padding({"x": 0, "mask": 0}, trimmed=("double",), mask="mask")
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from corepin.datatype import Array, DataType
-from corepin.engines.boundary import ShapeError
-from corepin.engines.mnn_graph import MnnGraph
-from corepin.engines.mnn_library import Printed, captured_output, library
+from corepin.engines.mnn.graph import MnnGraph
+from corepin.engines.mnn.library import Printed, captured_output, load_library
+from corepin.engines.narrow import ShapeError
 from corepin.errors import LoadError, OutOfMemoryError, RunError, summarize
 from corepin.signature import Shape
 from corepin.tensor import Layout
@@ -22,7 +22,7 @@ _OUT_OF_MEMORY = 1
 
 
 def has_device(code: int) -> bool:
-    mnn = library()
+    mnn = load_library()
     with captured_output():
         _, (present,) = mnn.Interpreter.createRuntime(({"backend": code, "numThread": 1},))
     return bool(present)
@@ -32,7 +32,7 @@ class SessionLane:
     """Runs without the GIL, but must know every shape before it sees the values."""
 
     def __init__(self, path: Path, outputs: Sequence[str], config: Mapping[str, int]) -> None:
-        self._mnn = library()
+        self._mnn = load_library()
         try:
             with captured_output() as printed:
                 self._interpreter = self._mnn.Interpreter(str(path))
@@ -86,7 +86,7 @@ class ModuleLane:
     """Holds the GIL, but alone follows control flow and shapes that depend on values."""
 
     def __init__(self, path: Path, graph: MnnGraph, outputs: Sequence[str], config: Mapping[str, int]) -> None:
-        mnn = library()
+        mnn = load_library()
         self._expr = mnn.expr
         self._layouts, self._outputs = graph.layouts, list(outputs)
         self._datatypes = {DataType.FP32: mnn.expr.float, DataType.INT32: mnn.expr.int, DataType.UINT8: mnn.expr.uint8}

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from corepin.cache import Cache
-from corepin.engines.mnn_graph import read_graph
-from corepin.engines.mnn_library import import_extension
+from corepin.engines.mnn.graph import read_graph
+from corepin.engines.mnn.library import import_extension
 from corepin.errors import LoadError, summarize
 from corepin.graph.onnx_file import edited_copy
-from corepin.model_file import ModelFile, read_onnx
-from corepin.process import Child
+from corepin.model import ModelFile, read_onnx
+from corepin.process import Child, python_command
 
 if TYPE_CHECKING:
     import onnx
@@ -33,7 +33,7 @@ def converted(model: ModelFile, version: str | None, cache: Cache) -> Path:
         edited = _mend_casts_to_bool(proto.graph) | _shield_inner_outputs(proto.graph)
         source = edited_copy(model, "for MNN", lambda: proto, cache) if edited else model
         child = Child(
-            [sys.executable, "-P", "-m", __name__, str(source.path.absolute()), str(folder.absolute() / _FILE)]
+            [*python_command(__name__, "_convert"), str(source.path.absolute()), str(folder.absolute() / _FILE)]
         )
         failure = child.wait()
         # The converter's own status says nothing: it reports success whatever happened.
@@ -87,7 +87,8 @@ def _shield_inner_outputs(graph: onnx.GraphProto) -> bool:
     return bool(inner)
 
 
-def _convert(source: str, target: str) -> None:
+def _convert() -> None:
+    source, target = sys.argv[1:]
     # Not MNN.tools, the public wrapper of this: that runs pip and uploads details of the machine.
     tools = import_extension("_tools")
     # The converter parks weights in the working folder under a fixed name. Two conversions that share the
@@ -95,7 +96,3 @@ def _convert(source: str, target: str) -> None:
     with tempfile.TemporaryDirectory(dir=Path(target).parent) as private:
         os.chdir(private)
         tools.mnnconvert(["mnnconvert", *_FLAGS, "--modelFile", source, "--MNNModel", target])
-
-
-if __name__ == "__main__":
-    _convert(*sys.argv[1:])

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from corepin.datatype import DataType
-from corepin.engines.flatbuffer import Table, root_table
-from corepin.engines.native_graph import Node, index_ranges, shapes_depend_on_values
+from corepin.engines.native_graph import Node, Table, index_bounds, root_table, shapes_depend_on_values
 from corepin.errors import LoadError, quote
-from corepin.signature import TensorSpec
+from corepin.signature import Bounds, TensorSpec
 from corepin.tensor import Layout
 
 _NET_OPS, _NET_OUTPUTS, _NET_TENSORS, _NET_SUBGRAPHS = 3, 4, 7, 10
@@ -57,7 +56,7 @@ class MnnGraph:
     layouts: dict[str, Layout]
     outputs: tuple[str, ...]
     tensors: tuple[str, ...]
-    index_ranges: dict[str, range]
+    index_bounds: Bounds
     shapes_depend_on_values: bool
     has_quantised_weights: bool
     computes_on_bytes: bool
@@ -90,7 +89,7 @@ def read_graph(path: Path) -> MnnGraph:
             layouts={names[index]: _LAYOUTS[each.number(_INPUT_LAYOUT, "b", 2)] for index, each in inputs.items()},
             outputs=tuple(outputs),
             tensors=tuple(names[index] for index in made),
-            index_ranges=index_ranges(ops, {i: names[i] for i in inputs}, _lookups(ops), {*_MOVES, _CAST}),
+            index_bounds=index_bounds(ops, {i: names[i] for i in inputs}, _lookups(ops), {*_MOVES, _CAST}),
             shapes_depend_on_values=net.length(_NET_SUBGRAPHS) > 0
             or shapes_depend_on_values(ops, inputs, _SHAPE_FROM_VALUES, _READ_ONLY_SHAPES),
             has_quantised_weights=any(

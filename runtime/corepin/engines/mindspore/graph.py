@@ -12,9 +12,9 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from corepin.engines.flatbuffer import root_table
-from corepin.engines.native_graph import Node, index_ranges, shapes_depend_on_values
+from corepin.engines.native_graph import Node, index_bounds, root_table, shapes_depend_on_values
 from corepin.errors import LoadError
+from corepin.signature import Bounds
 
 _MS_GRAPH_INPUTS, _MS_NODES, _MS_TENSORS = 3, 6, 7
 _MS_NODE_PRIMITIVE, _MS_NODE_INPUTS, _MS_NODE_OUTPUTS = 2, 3, 4
@@ -73,7 +73,7 @@ _IR_VALUE_NAME = 1
 
 @dataclass(frozen=True)
 class MindSporeGraph:
-    index_ranges: dict[str, range]
+    index_bounds: Bounds
     shapes_depend_on_values: bool
 
 
@@ -90,7 +90,7 @@ def read_graph(path: Path, input_names: tuple[str, ...]) -> MindSporeGraph:
     graph = _read_mindir(path) if path.suffix.lower() == ".mindir" else _read_ms(path)
     inputs = dict(zip(graph.inputs, input_names, strict=False))
     return MindSporeGraph(
-        index_ranges(graph.nodes, inputs, _lookups(graph), _KEEP_VALUES.values()),
+        index_bounds(graph.nodes, inputs, _lookups(graph), _KEEP_VALUES.values()),
         shapes_depend_on_values(graph.nodes, inputs, _SHAPE_FROM_VALUES, _READ_ONLY_SHAPES.values()),
     )
 
