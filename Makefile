@@ -23,12 +23,13 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# These install outside programs under .tools, with micromamba.
+# These install outside programs under .tools, with micromamba or pip.
 tools:
 	scripts/install-mindspore.sh
 	scripts/install-vulkan.sh
 	scripts/install-minio.sh
 	scripts/install-clients.sh
+	PYTHON=$(PYTHON) scripts/install-exports.sh
 
 test-tools: .venv/ready tools
 	$(BIN)/pytest -n 2 -m tools
