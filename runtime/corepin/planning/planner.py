@@ -8,11 +8,10 @@ from corepin.cache import Cache, Record, digest_files
 from corepin.engines import LoadOptions, get_engine
 from corepin.errors import BackendUnavailableError, ConfigError
 from corepin.model import ModelFile
-from corepin.planning import race
-from corepin.planning.devices import machine_identity
+from corepin.planning.devices import machine_identity, may_use_a_device
 from corepin.planning.plan import Plan
-from corepin.planning.race import Race
-from corepin.planning.study import study_model
+from corepin.planning.probe import Depth, probe_model
+from corepin.planning.race import UNFINISHED, Race, is_open
 from corepin.running.target import Target, reference_target
 from corepin.schedule import EngineName, ForwardType, ScheduleConfig
 from corepin.settings import ModelSettings
@@ -35,30 +34,32 @@ def make_plan(
     key = _cache_key(model, schedule, settings)
     if key and (known := _PLANS.recall(cache, (key, True)) or _PLANS.recall(cache, (key, False))):
         return known
-    entry = _enter(model, schedule, settings, cache, probe, None)
-    study, seconds, settled = entry.study, _NAMED_SECONDS * _size_factor(model.size), True
-    if race.is_open(schedule):
-        skipped = entry.why_not_run()
-        chosen, why, settled = [entry.baseline], skipped or race.UNFINISHED, skipped is not None
+    alone = is_open(schedule) and not _names_backup(schedule)
+    depth = Depth.NONE if not probe else Depth.BATCHING if alone else Depth.TRIALS
+    race = _prepare_race(model, schedule, settings, cache, depth, None)
+    findings, seconds, settled = race.findings, _NAMED_SECONDS * _size_factor(model.size), True
+    if is_open(schedule):
+        skipped = race.why_not_run()
+        chosen, why, settled = [race.baseline], skipped or UNFINISHED, skipped is not None
     else:
-        chosen, why = entry.verify(schedule, seconds)
-    eligible = all(trial.eligible for trial in entry.trials)
-    backup, no_backup = _backup(entry, schedule, seconds)
+        chosen, why = race.verify(schedule, seconds)
+    eligible = all(trial.eligible for trial in race.trials)
+    backup, no_backup = _backup(race, schedule, seconds)
     if not chosen and backup is None and eligible:
         raise BackendUnavailableError(f"{why}; {no_backup}")
     plan = Plan(
-        signature=study.signature,
-        reference=study.reference,
-        primaries=tuple(trial.target for trial in chosen) or (backup or study.reference,),
+        signature=findings.signature,
+        reference=findings.reference,
+        primaries=tuple(trial.target for trial in chosen) or (backup or findings.reference,),
         backup=backup,
         why=why,
         fallback_reason=None if chosen else why,
-        trials=tuple(entry.trials),
-        index_bounds=study.index_bounds,
-        batching=study.batching,
-        run_seconds=study.seconds[0] if study.seconds else None,
-        recipe=study.recipe,
-        retry_safe=study.retry_safe,
+        trials=tuple(race.trials),
+        index_bounds=findings.index_bounds,
+        batching=findings.batching,
+        run_seconds=findings.seconds[0] if findings.seconds else None,
+        recipe=findings.recipe,
+        retry_safe=findings.retry_safe,
         settled=settled,
     )
     # What made the backup stand in, or be missing, may be mended by the next start.
@@ -79,9 +80,9 @@ def settle_plan(
     key = _cache_key(model, schedule, settings)
     if plan.settled or (key and (plan := _PLANS.recall(cache, (key, True)) or plan).settled):
         return plan
-    entry = _enter(model, schedule, settings, cache, True, plan)
-    chosen, why, settled = entry.run(seconds * _size_factor(model.size))
-    trials = (*entry.trials, *(trial for trial in plan.trials if trial.target == plan.backup != plan.reference))
+    race = _prepare_race(model, schedule, settings, cache, Depth.TRIALS, plan)
+    chosen, why, settled = race.run(seconds * _size_factor(model.size))
+    trials = (*race.trials, *(trial for trial in plan.trials if trial.target == plan.backup != plan.reference))
     plan = replace(plan, primaries=tuple(trial.target for trial in chosen), why=why, trials=trials, settled=settled)
     if key and settled:
         _PLANS.keep(cache, (key, True), plan)
@@ -90,27 +91,30 @@ def settle_plan(
 
 def named_trials_seconds(schedule: ScheduleConfig, model_bytes: int) -> float:
     """What a caller's time limit on `make_plan` must add for the backends that the schedule names."""
-    named_backup = schedule.backup_type not in (*_REFERENCE_AS_BACKUP, ForwardType.NONE)
-    return ((not race.is_open(schedule)) + named_backup) * _NAMED_SECONDS * _size_factor(model_bytes)
+    return ((not is_open(schedule)) + _names_backup(schedule)) * _NAMED_SECONDS * _size_factor(model_bytes)
 
 
-def _enter(
-    model: ModelFile, schedule: ScheduleConfig, settings: ModelSettings, cache: Cache, probe: bool, plan: Plan | None
+def _names_backup(schedule: ScheduleConfig) -> bool:
+    return schedule.backup_type not in (*_REFERENCE_AS_BACKUP, ForwardType.NONE)
+
+
+def _prepare_race(
+    model: ModelFile, schedule: ScheduleConfig, settings: ModelSettings, cache: Cache, depth: Depth, plan: Plan | None
 ) -> Race:
     options = LoadOptions(mode=schedule.mode, save_tensors=schedule.save_tensors, cache=cache)
     reference, batching = reference_target(model, schedule), plan.batching if plan else None
-    study = study_model(model, reference, settings, options, probe, schedule.delegates, batching)
-    return Race(model, schedule, settings.verification.tolerance, options, study, probe)
+    findings = probe_model(model, reference, settings, options, depth, schedule.delegates, batching)
+    return Race(model, schedule, settings.verification.tolerance, options, findings, depth is not Depth.NONE)
 
 
-def _backup(entry: Race, schedule: ScheduleConfig, seconds: float) -> tuple[Target | None, str]:
-    wanted, reference = schedule.backup_type, entry.study.reference
+def _backup(race: Race, schedule: ScheduleConfig, seconds: float) -> tuple[Target | None, str]:
+    wanted, reference = schedule.backup_type, race.findings.reference
     if wanted is ForwardType.NONE:
         return None, "backup_type is none"
     if wanted in _REFERENCE_AS_BACKUP:
         return reference, ""
     plain = replace(schedule, type=wanted, engine=EngineName.AUTO, delegates=reference.delegates)
-    chosen, why = entry.verify(plain, seconds)
+    chosen, why = race.verify(plain, seconds)
     return (chosen[0].target if chosen else None), f"the backup cannot serve either: {why}"
 
 
@@ -126,9 +130,10 @@ def _cache_key(model: ModelFile, schedule: ScheduleConfig, settings: ModelSettin
         samples_digest = samples and digest_files([samples])
     except OSError as error:
         raise ConfigError(f"cannot read the samples in {samples}: {error.strerror}") from None
+    mode = schedule.mode if may_use_a_device(schedule) else 0
     return (
         model.digest,
-        schedule.with_changes(num_threads=None, lanes=None, cpu_bind_mode=None, reserved_cores=0),
+        schedule.with_changes(num_threads=None, lanes=None, cpu_bind_mode=None, reserved_cores=0, mode=mode),
         settings.batching,
         settings.verification.tolerance,
         samples_digest,

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from corepin.engines import Backend, LoadOptions, get_engine
 from corepin.model import ModelFile
 from corepin.planning.devices import NO_ANSWER, all_backends, why_unavailable
-from corepin.planning.study import Study
+from corepin.planning.probe import Findings
 from corepin.planning.trial import Trial, rematch, seconds_per_row, try_target
 from corepin.running.target import Target
 from corepin.schedule import EngineName, ForwardType, Level, ScheduleConfig
@@ -35,13 +35,13 @@ class Race:
         schedule: ScheduleConfig,
         tolerance: float | None,
         options: LoadOptions,
-        study: Study,
+        findings: Findings,
         probed: bool,
     ) -> None:
         self._model, self._schedule, self._tolerance, self._options = model, schedule, tolerance, options
-        self.study, self._probed = study, probed
-        seconds = seconds_per_row(study, study.seconds) if study.seconds else None
-        self.baseline = Trial(study.reference, seconds, 0.0, partitions=study.partitions)
+        self.findings, self._probed = findings, probed
+        seconds = seconds_per_row(findings, findings.seconds) if findings.seconds else None
+        self.baseline = Trial(findings.reference, seconds, 0.0, partitions=findings.partitions)
         self.trials = [self.baseline]
 
     def why_not_run(self) -> str | None:
@@ -49,9 +49,9 @@ class Race:
             return "the only backend for this model"
         if not self._probed:
             return f"another backend {_UNPROBED}"
-        if not self.study.cases:
+        if not self.findings.cases:
             return "no valid input could be generated to verify another backend"
-        if self._schedule.type is not ForwardType.ALL and too_fast_to_race(self.study.seconds[0]):
+        if self._schedule.type is not ForwardType.ALL and too_fast_to_race(self.findings.seconds[0]):
             return "too fast for another backend to gain"
         return None
 
@@ -67,12 +67,14 @@ class Race:
             # A candidate that hangs must leave time for those after it.
             timeout = min(deadline - time.monotonic(), seconds * (1 if index == len(candidates) - 1 else 0.6))
             if timeout > _SHORTEST_TRIAL:
-                self.trials.append(try_target(self._model, target, self.study, self._options, tolerance, timeout))
+                self.trials.append(try_target(self._model, target, self.findings, self._options, tolerance, timeout))
             else:
                 self.trials.append(Trial(target, problem="not tried: the race ran out of time", settled=False))
         best, left = fastest(self.trials[1:], baseline), deadline - time.monotonic()
         if best and is_close_win(best, baseline):
-            self.trials[self.trials.index(best)] = rematch(self._model, best, baseline, self.study, self._options, left)
+            self.trials[self.trials.index(best)] = rematch(
+                self._model, best, baseline, self.findings, self._options, left
+            )
         settled = all(trial.settled for trial in self.trials) and NO_ANSWER not in absent.values()
         chosen = winners(self._schedule, self.trials[1:], baseline)
         if self._schedule.type is ForwardType.ALL:
@@ -104,15 +106,15 @@ class Race:
         if not self._probed:
             return Trial(target, problem=_UNPROBED)
         tolerance = tolerance_for(schedule, self._tolerance)
-        return try_target(self._model, target, self.study, self._options, tolerance, seconds)
+        return try_target(self._model, target, self.findings, self._options, tolerance, seconds)
 
     def _challengers(self) -> list[Target]:
-        others = (target for target in self._candidates(self._schedule) if target != self.study.reference)
+        others = (target for target in self._candidates(self._schedule) if target != self.findings.reference)
         return [target for target in others if get_engine(target.backend.engine).version()]
 
     def _candidates(self, schedule: ScheduleConfig) -> list[Target]:
         readers = (each for each in all_backends() if self._model.format in get_engine(each.engine).formats)
-        engine, reference = schedule.engine, self.study.reference
+        engine, reference = schedule.engine, self.findings.reference
         if schedule.delegates and engine is EngineName.AUTO and schedule.type in (ForwardType.AUTO, ForwardType.CPU):
             engine = reference.backend.engine
         return [

@@ -14,7 +14,7 @@ from corepin.errors import CorepinError, IneligibleError, quote
 from corepin.guard import DivertedError
 from corepin.model import ModelFile
 from corepin.planning.measure import difference, has_evidence
-from corepin.planning.study import Study, time_partitions, time_typical
+from corepin.planning.probe import Findings, time_partitions, time_typical
 from corepin.process import TimedOutError, call_isolated, outcome
 from corepin.running.target import Target, checked, load_target
 from corepin.schedule import DelegateObject
@@ -41,18 +41,18 @@ class Trial:
     """False where the backend may run too little of the model, which is no failure."""
 
 
-def seconds_per_row(study: Study, seconds: tuple[float, ...]) -> float:
-    return fmean(each / rows for each, rows in zip(seconds, study.timed_rows, strict=True))
+def seconds_per_row(findings: Findings, seconds: tuple[float, ...]) -> float:
+    return fmean(each / rows for each, rows in zip(seconds, findings.timed_rows, strict=True))
 
 
 def try_target(
-    model: ModelFile, target: Target, study: Study, options: LoadOptions, tolerance: float, timeout: float
+    model: ModelFile, target: Target, findings: Findings, options: LoadOptions, tolerance: float, timeout: float
 ) -> Trial:
     """Runs in a child process at low priority: a candidate that crashes or hangs just loses."""
-    if not study.cases:
+    if not findings.cases:
         return Trial(target, problem=_NO_CASES)
     try:
-        return call_for(target, _try, model, target, study, options, tolerance, timeout=timeout)
+        return call_for(target, _try, model, target, findings, options, tolerance, timeout=timeout)
     except TimedOutError as error:
         return Trial(target, problem=str(error), settled=False)
     except IneligibleError as error:
@@ -62,11 +62,11 @@ def try_target(
 
 
 def rematch(
-    model: ModelFile, trial: Trial, baseline: Trial, study: Study, options: LoadOptions, timeout: float
+    model: ModelFile, trial: Trial, baseline: Trial, findings: Findings, options: LoadOptions, timeout: float
 ) -> Trial:
     """Times a close winner again, in turns with the reference: a machine's speed drifts by as much as the margin."""
     try:
-        ratio = call_for(trial.target, _time_in_turns, model, trial.target, study, options, timeout=timeout)
+        ratio = call_for(trial.target, _time_in_turns, model, trial.target, findings, options, timeout=timeout)
     except TimedOutError:
         return replace(trial, settled=False)
     except CorepinError:
@@ -83,14 +83,14 @@ def call_for(target: Target, function: Callable[..., T], *args: object, timeout:
     return result
 
 
-def _try(model: ModelFile, target: Target, study: Study, options: LoadOptions, tolerance: float) -> Trial:
+def _try(model: ModelFile, target: Target, findings: Findings, options: LoadOptions, tolerance: float) -> Trial:
     network = load_target(model, target, options)
     if isinstance(network, PartitionedNetwork):
         target = replace(target, busiest=network.division.busiest(target.backend))
-    runner, names = checked(network, network.open_lane(), False, {}), study.signature.output_names
+    runner, names = checked(network, network.open_lane(), False, {}), findings.signature.output_names
     worst, answered, diverted = 0.0, [], ""
     # The first case runs again at the end, since engines that resize in place can go wrong on the way back.
-    for case in (*study.cases, study.cases[0]):
+    for case in (*findings.cases, findings.cases[0]):
         try:
             worst = max(worst, difference(case.expected, runner(case.inputs, names)))
         except DivertedError as error:
@@ -107,17 +107,19 @@ def _try(model: ModelFile, target: Target, study: Study, options: LoadOptions, t
     for index, name in enumerate(names):
         if not any(has_evidence(case.expected[index]) for case in answered):
             return Trial(target, problem=f"cannot be verified: {quote(name)} had no finite value; add a samples.npz")
-    timed = replace(study, cases=tuple(answered))
-    seconds = time_typical(runner, study.signature, answered[0].inputs, study.timed_rows, target)
+    timed = replace(findings, cases=tuple(answered))
+    seconds = time_typical(runner, findings.signature, answered[0].inputs, findings.timed_rows, target)
     partitions = time_partitions(network, runner, timed, target, seconds[0])
-    return Trial(target, seconds_per_row(study, seconds), worst, partitions=partitions)
+    return Trial(target, seconds_per_row(findings, seconds), worst, partitions=partitions)
 
 
-def _time_in_turns(model: ModelFile, target: Target, study: Study, options: LoadOptions) -> float:
-    runners = {each: load_target(model, each, options).open_lane() for each in (target, study.reference)}
+def _time_in_turns(model: ModelFile, target: Target, findings: Findings, options: LoadOptions) -> float:
+    runners = {each: load_target(model, each, options).open_lane() for each in (target, findings.reference)}
 
     def seconds(each: Target) -> float:
-        laps = time_typical(runners[each], study.signature, study.cases[0].inputs, study.timed_rows, each, budget=0.02)
-        return seconds_per_row(study, laps)
+        laps = time_typical(
+            runners[each], findings.signature, findings.cases[0].inputs, findings.timed_rows, each, budget=0.02
+        )
+        return seconds_per_row(findings, laps)
 
-    return median(seconds(target) / seconds(study.reference) for _ in range(_REMATCH_TURNS))
+    return median(seconds(target) / seconds(findings.reference) for _ in range(_REMATCH_TURNS))

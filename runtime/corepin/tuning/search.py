@@ -14,9 +14,10 @@ from corepin.errors import ConfigError, CorepinError, LoadError
 from corepin.graph.onnx_file import declared_signature
 from corepin.model import ONNX, ModelFile
 from corepin.planning.devices import all_backends, why_unavailable
+from corepin.planning.probe import Depth, probe_model
 from corepin.planning.samples import load_samples
-from corepin.planning.study import Study, study_model
 from corepin.process import call_isolated
+from corepin.running.batch import BatchPlan
 from corepin.running.target import reference_target
 from corepin.schedule import EngineName, ForwardType, ScheduleConfig
 from corepin.settings import DEFAULT_SCHEDULE, SAMPLES_FILE, ModelSettings
@@ -50,42 +51,42 @@ class Task:
 
 
 @dataclass
-class Findings:
+class Search:
     calibrated_on: int
     checked_on: int
     samples: Path
     """Some of those that were checked on, for the daemon to verify with."""
-    files: dict[Weights, tuple[ModelFile, Study]] = field(default_factory=dict)
+    files: dict[Weights, tuple[ModelFile, BatchPlan]] = field(default_factory=dict)
     results: list[Result] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
     """Why, by what."""
 
 
-def search(task: Task, scratch: Path, progress: Callable[[str], None]) -> Findings:
+def search(task: Task, scratch: Path, progress: Callable[[str], None]) -> Search:
     """The files that it makes are in `scratch`. Raises ConfigError or LoadError where the model cannot be tuned."""
     if not task.model.is_onnx:
         raise LoadError(f"{task.model.path} is not an ONNX model, and only those can be tuned; give the {ONNX} file")
     if task.schedule.delegates:
         raise ConfigError("the default schedule has delegates, which cannot be tuned; move them to a named schedule")
-    return _Search(task, scratch, progress).run()
+    return _Searcher(task, scratch, progress).run()
 
 
-class _Search:
+class _Searcher:
     def __init__(self, task: Task, scratch: Path, progress: Callable[[str], None]) -> None:
         self._task, self._scratch, self._progress = task, scratch, progress
         signature = declared_signature(task.model, ())
         self._calibrating, self._checking = split_samples(task.samples, load_samples(task.samples, signature))
-        self._found = Findings(len(self._calibrating), len(self._checking), scratch / SAMPLES_FILE)
+        self._found = Search(len(self._calibrating), len(self._checking), scratch / SAMPLES_FILE)
         save_samples(self._found.samples, spread(self._checking, _VERIFYING_SAMPLES), signature)
         self._cache = Cache(scratch / "cache")
         self._references: dict[Weights, Answers] = {}
 
-    def run(self) -> Findings:
+    def run(self) -> Search:
         task, found = self._task, self._found
         self._progress("checking the model on the samples")
         engines, half_floats = _cpu_engines(), choice.half_float_engines(cpu_identity())
         try:
-            self._study(Weights.ORIGINAL, task.model)
+            self._probe(Weights.ORIGINAL, task.model)
             self._measure(REFERENCE)
         except CorepinError as error:
             reason = str(error).replace(f"the first sample in {found.samples}", "a sample")
@@ -103,13 +104,13 @@ class _Search:
             self._try_threads(contender, choice.thread_counts(cores))
         return found
 
-    def _study(self, weights: Weights, model: ModelFile) -> None:
+    def _probe(self, weights: Weights, model: ModelFile) -> None:
         task = self._task
         settings = replace(task.settings, verification=replace(task.settings.verification, samples=self._found.samples))
         options = LoadOptions(save_tensors=task.schedule.save_tensors, cache=self._cache)
         reference = reference_target(model, task.schedule)
-        study = call_isolated(study_model, model, reference, settings, options, True, timeout=STEP_TIMEOUT)
-        self._found.files[weights] = model, study
+        findings = call_isolated(probe_model, model, reference, settings, options, Depth.BATCHING, timeout=STEP_TIMEOUT)
+        self._found.files[weights] = model, findings.batching
 
     def _try_quantized(self, weights: Weights, variants: Sequence[Variant]) -> None:
         schedules = self._task.settings.schedules.values()
@@ -123,7 +124,7 @@ class _Search:
             model = call_isolated(
                 quantize, self._task.model, self._calibrating, destination, *how, timeout=STEP_TIMEOUT
             )
-            self._study(weights, model)
+            self._probe(weights, model)
             self._measure(reference := replace(REFERENCE, weights=weights))
         except CorepinError as error:
             self._found.left_out[weights] = str(error)
@@ -168,7 +169,7 @@ class _Search:
         task = self._task
         model, _ = self._found.files[variant.weights]
         schedule = variant.schedule(task.schedule).with_changes(num_threads=threads, lanes=None)
-        batches = self._found.files[Weights.ORIGINAL][1].batching.enabled
+        batches = self._found.files[Weights.ORIGINAL][1].enabled
         max_batch = (task.settings.batching.max_batch_size or _MAX_BATCH) if batches else 1
         setup = Setup(model, schedule, task.machine, self._cache)
         sweep = Sweep(max_batch, task.seconds, task.limits.p99_ms)

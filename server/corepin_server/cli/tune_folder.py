@@ -24,7 +24,7 @@ from corepin.process import call_isolated
 from corepin.schedule import Delegate, DelegateFile, ScheduleConfig
 from corepin.settings import DEFAULT_SCHEDULE, SAMPLES_FILE, ModelSettings
 from corepin.tuning.choice import Result, Weights, tuned_settings
-from corepin.tuning.search import STEP_TIMEOUT, Findings
+from corepin.tuning.search import STEP_TIMEOUT, Search
 from corepin_server.cli.inspect import find_versions
 from corepin_server.repository import ModelVersion
 from corepin_server.repository.layout import PYTHON_MODEL, SETTINGS_FILE, TRITON_FILE, version_of_file
@@ -52,7 +52,7 @@ def check_free(output: Path) -> None:
         raise ConfigError(f"cannot make {output}: {above} is not a writable folder; give --output another place")
 
 
-def write_folder(output: Path, source: ModelVersion, found: Findings, chosen: Result) -> Served:
+def write_folder(output: Path, source: ModelVersion, found: Search, chosen: Result) -> Served:
     """The folder appears whole, and only once the daemon's own planner has accepted it."""
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -67,8 +67,8 @@ def write_folder(output: Path, source: ModelVersion, found: Findings, chosen: Re
     return served
 
 
-def _fill(home: Path, source: ModelVersion, found: Findings, chosen: Result) -> None:
-    model, study = found.files[chosen.variant.weights]
+def _fill(home: Path, source: ModelVersion, found: Search, chosen: Result) -> None:
+    model, batching = found.files[chosen.variant.weights]
     triton = source.triton
     folder = home / str(source.version) if triton or version_of_file(source.path) is not None else home
     # Triton's default_model_filename may name a folder, which then holds the model.
@@ -87,7 +87,7 @@ def _fill(home: Path, source: ModelVersion, found: Findings, chosen: Result) -> 
         destination.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(original, destination)
     settings = replace(source.settings, schedules=schedules)
-    settings = tuned_settings(settings, chosen, found.files[Weights.ORIGINAL][1].batching, study.batching)
+    settings = tuned_settings(settings, chosen, found.files[Weights.ORIGINAL][1], batching)
     settings = replace(settings, verification=replace(settings.verification, samples=Path(SAMPLES_FILE)))
     tree = _as_tree(settings, [key for key, _ in triton.implied] if triton else [])
     heading = (

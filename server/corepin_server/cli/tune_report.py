@@ -13,14 +13,14 @@ from corepin.planning.race import AUTO_TOLERANCE
 from corepin.schedule import ForwardType
 from corepin.settings import DEFAULT_SCHEDULE
 from corepin.tuning.choice import Limits, Result, Weights, best_per_variant, faster_outside
-from corepin.tuning.search import REFERENCE, Findings, Task
+from corepin.tuning.search import REFERENCE, Search, Task
 from corepin_server.cli.tune_folder import Served
 
 _HEADINGS = ("lanes x threads", "batch", "samples/s", "gain", "p99 ms", "error", "worst", "top-1", "cosine")
 _UNWRAPPED = 200
 
 
-def show_table(task: Task, found: Findings, chosen: Result | None) -> None:
+def show_table(task: Task, found: Search, chosen: Result | None) -> None:
     limits = task.limits
     rows = best_per_variant(found.results, limits)
     if chosen:
@@ -62,7 +62,7 @@ def _cells(result: Result, baseline: Result) -> list[str]:
     ]
 
 
-def why_none(found: Findings, limits: Limits) -> str:
+def why_none(found: Search, limits: Limits) -> str:
     """The original on onnxruntime has no error, so only the latency limit can rule everything out."""
     nearest = min((each for each in found.results if limits.is_accurate(each.accuracy)), key=lambda r: r.speed.p99_ms)
     return (
@@ -71,7 +71,7 @@ def why_none(found: Findings, limits: Limits) -> str:
     )
 
 
-def conclusion(task: Task, found: Findings, chosen: Result, served: Served, name: str, output: Path) -> Iterator[str]:
+def conclusion(task: Task, found: Search, chosen: Result, served: Served, name: str, output: Path) -> Iterator[str]:
     for each in faster_outside(found.results, task.limits, chosen):
         gain = each.speed.rate / chosen.speed.rate
         yield f"{each.variant} is {gain:.2f} times as fast as the choice; {task.limits.flags_to_admit(each)} admits it."
@@ -82,7 +82,7 @@ def conclusion(task: Task, found: Findings, chosen: Result, served: Served, name
         yield f"The other schedules ({others}) also run the {chosen.variant.weights} file."
     if (tolerance := served.settings.verification.tolerance) != task.settings.verification.tolerance:
         yield f"verification.tolerance is now {tolerance:g}, for every schedule: the engines round differently."
-    if found.files[Weights.ORIGINAL][1].batching.padding and not served.plan.batching.padding:
+    if found.files[Weights.ORIGINAL][1].padding and not served.plan.batching.padding:
         yield "Padding changes this file's answers, so only requests of one length will share a batch."
     yield f"Wrote {output}: {chosen.variant}, batching {served.plan.batching}."
     yield f"Serve it with: corepin serve {shlex.quote(f'{name}={output}')}"

@@ -9,7 +9,7 @@ from corepin import ScheduleConfig
 from corepin.engines import LoadOptions
 from corepin.errors import CorepinError, LoadError
 from corepin.model import open_model
-from corepin.planning.study import study_model
+from corepin.planning.probe import study_model
 from corepin.running.target import reference_target
 from corepin.schedule import EngineName
 from corepin.settings import Batching

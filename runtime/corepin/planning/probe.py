@@ -1,9 +1,10 @@
-"""Everything that is learned by running a model on its reference."""
+"""Probing a model: all that is learned by running it on its reference."""
 
 from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -28,9 +29,19 @@ if TYPE_CHECKING:
     from corepin.delegates.analysis import UserKernels
 
 _MAX_USER_CASES = 16
+_BATCH_MATES = 3
 _CASE_SECONDS = 2.0
 _TIMED_BATCH_ROWS = 8
 _NOT_RETRY_SAFE = "a batch that fails is run again in parts, and the model does not declare itself retry_safe"
+
+
+class Depth(Enum):
+    NONE = auto()
+    """Runs nothing, for a second try after probing crashed or hung."""
+    BATCHING = auto()
+    """Enough to serve on the reference."""
+    TRIALS = auto()
+    """Also the answers and times with which other backends are compared."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Study:
+class Findings:
     reference: Target
     signature: Signature
     index_bounds: dict[str, tuple[int, int]]
@@ -68,16 +79,16 @@ class Study:
     """The reference's."""
 
 
-def study_model(
+def probe_model(
     model: ModelFile,
     reference: Target,
     settings: ModelSettings,
     options: LoadOptions,
-    probe: bool,
+    depth: Depth,
     delegates: tuple[Delegate, ...] = (),
     batching: BatchPlan | None = None,
-) -> Study:
-    """`batching` is what an earlier study found, before traffic could disturb its timings."""
+) -> Findings:
+    """`batching` is what an earlier probe found, before traffic could disturb its timings."""
     reference, network, kernels = _load_reference(model, reference, options, delegates)
     signature = network.signature
     analysis = _analyze(model, network, settings, options, kernels)
@@ -87,11 +98,11 @@ def study_model(
     retry_safe = network.retry_safe if isinstance(network, Declaring) else True
     if apart and not retry_safe:
         apart, reason = False, _NOT_RETRY_SAFE
-    study = Study(reference, signature, bounds, unprobed(settings.batching, reason), retry_safe, nodes=nodes)
+    findings = Findings(reference, signature, bounds, unprobed(settings.batching, reason), retry_safe, nodes=nodes)
     whole = (PartitionInfo(str(reference), nodes),)
-    study = replace(study, partitions=network.partitions() if isinstance(network, PartitionedNetwork) else whole)
-    if not probe or not retry_safe:
-        return replace(study, batching=unprobed(settings.batching, "it could not be probed" if apart else reason))
+    findings = replace(findings, partitions=network.partitions() if isinstance(network, PartitionedNetwork) else whole)
+    if depth is Depth.NONE or not retry_safe:
+        return replace(findings, batching=unprobed(settings.batching, "it could not be probed" if apart else reason))
     runner = network.open_lane()
     make = partial(generate, signature, bounds)
     if path := settings.verification.samples:
@@ -105,30 +116,38 @@ def study_model(
         recipe = next((guess for guess in FIRST_GUESSES if _answered(runner, signature, [make(guess)])), None)
         if recipe is None:
             why = "no valid input could be generated to probe it; add a samples.npz" if apart else reason
-            return replace(study, batching=unprobed(settings.batching, why))
+            return replace(findings, batching=unprobed(settings.batching, why))
         trying = list(map(make, (recipe, *recipe.variations())))
+    if depth is Depth.BATCHING:
+        trying = [inputs for inputs in trying if _row_shapes(inputs) == _row_shapes(trying[0])][: _BATCH_MATES + 1]
     cases = _answered(runner, signature, trying)
     typical, clock = cases[0].inputs, clock_for(reference)
-    others = [case.inputs for case in cases[1:] if _row_shapes(case.inputs) == _row_shapes(typical)][:3]
+    others = [case.inputs for case in cases[1:] if _row_shapes(case.inputs) == _row_shapes(typical)][:_BATCH_MATES]
     subject = Subject(runner, signature, clock, typical, recipe or Recipe(), make, others)
     batching = batching or plan_batching(
         subject, settings.batching, replace(analysis.proof, apart=apart, reason=reason)
     )
     size = sum(array.nbytes for array in typical.values()) or 1
     rows = min(_TIMED_BATCH_ROWS, batching.max_rows, batching.max_bytes // size) if batching.speeds_up else 1
-    batched = _answered(runner, signature, [repeat_rows(typical, rows)]) if rows > 1 and apart else []
+    batched = (
+        _answered(runner, signature, [repeat_rows(typical, rows)])
+        if rows > 1 and apart and depth is Depth.TRIALS
+        else []
+    )
     timed_rows = (1, rows) if batched else (1,)
-    seconds = time_typical(runner, signature, typical, timed_rows, reference)
-    study = replace(study, batching=batching, cases=(*cases, *batched), recipe=recipe, timed_rows=timed_rows)
-    return replace(study, seconds=seconds, partitions=time_partitions(network, runner, study, reference, seconds[0]))
+    seconds = time_typical(runner, signature, typical, timed_rows, reference, 0.1 if depth is Depth.TRIALS else 0.02)
+    findings = replace(findings, batching=batching, cases=(*cases, *batched), recipe=recipe, timed_rows=timed_rows)
+    return replace(
+        findings, seconds=seconds, partitions=time_partitions(network, runner, findings, reference, seconds[0])
+    )
 
 
 def time_partitions(
-    network: Network, runner: Runner, study: Study, target: Target, whole_seconds: float
+    network: Network, runner: Runner, findings: Findings, target: Target, whole_seconds: float
 ) -> tuple[PartitionInfo, ...]:
     if isinstance(network, PartitionedNetwork):
-        return network.partitions(partial(runner, study.cases[0].inputs, study.signature.output_names))
-    return (PartitionInfo(str(target), study.nodes, whole_seconds),)
+        return network.partitions(partial(runner, findings.cases[0].inputs, findings.signature.output_names))
+    return (PartitionInfo(str(target), findings.nodes, whole_seconds),)
 
 
 def time_typical(
