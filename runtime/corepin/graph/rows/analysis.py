@@ -72,8 +72,8 @@ def opset_of(model: ir.Model) -> int:
 
 def _declared_flow(value: ir.Value) -> Flow:
     if value.shape is None:
-        return Flow(None)
-    return Flow(tuple(dim if isinstance(dim, int) and dim >= 0 else unknown() for dim in value.shape))
+        return Flow(None, declared=True)
+    return Flow(tuple(dim if isinstance(dim, int) and dim >= 0 else unknown() for dim in value.shape), declared=True)
 
 
 def _analyze(model: ir.Model, saved: Sequence[str]) -> None:
@@ -110,7 +110,7 @@ def _input_flow(value: ir.Value) -> Flow:
 
 def _require_rows_first(flow: Flow, subject: str) -> None:
     if flow.numbered_by:
-        raise _OffError(f"{_describe(flow.numbered_by)} makes {subject} depend on a row's place in the batch")
+        raise _OffError(f"{describe(flow.numbered_by)} makes {subject} depend on a row's place in the batch")
     if flow.axis is None:
         raise _OffError(f"{subject} has no batch axis")
     if flow.axis != 0:
@@ -153,11 +153,11 @@ class _Walk:
         except _OffError as error:
             reason = str(error)
         except MixingError as error:
-            reason = f"{_describe(node)} {error}"
+            reason = f"{describe(node)} {error}"
         except (ArithmeticError, LookupError, TypeError, ValueError):
-            reason = f"{_describe(node)} is malformed, or has a form that the analysis does not understand"
+            reason = f"{describe(node)} is malformed, or has a form that the analysis does not understand"
         for value, flow in zip_longest(node.outputs, flows[: len(node.outputs)]):
-            self.flows[value] = flow or reason or f"{_describe(node)} may mix rows in its output {quote(value.name)}"
+            self.flows[value] = flow or reason or f"{describe(node)} may mix rows in its output {quote(value.name)}"
 
 
 def _transfer(step: Step) -> Sequence[Flow | None]:
@@ -185,7 +185,7 @@ def _constant_flow(value: ir.Value) -> Flow:
     return Flow(tuple(tensor.shape.numpy())) if content is None else holding(content.astype(object))
 
 
-def _describe(node: ir.Node) -> str:
+def describe(node: ir.Node) -> str:
     operator = quote(node.op_type)[1:-1]
     if node.name or not node.outputs:
         return f"{operator} node {quote(node.name)}"

@@ -63,6 +63,8 @@ class Flow:
     outer: Dim | None = None
     """None in a rule's result means the same as in its inputs."""
     numbering: Numbering | None = None
+    declared: bool = False
+    """The shape is the file's word or ONNX's, which no engine enforces, so it proves nothing."""
 
     @property
     def numbered_by(self) -> ir.Node | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -43,9 +44,43 @@ class _Capped:
     most: int
 
 
-def capped(length: Size, most: int) -> Size:
-    """The smaller of the two, as when a table of positions is cut to the length of an input."""
-    return _symbol(_Capped(length, most))
+def smaller(first: Dim, second: Dim) -> Dim | None:
+    """As when a table of positions is cut to the length of an input. None for two unrelated symbols."""
+    (length, most), (other, other_most) = _cap_of(first), _cap_of(second)
+    if length and other and length != other:
+        return None
+    length, most = length or other, min(most, other_most)
+    if length is None or most <= 1:
+        return int(most)
+    return length if most == math.inf else _symbol(_Capped(length, int(most)))
+
+
+def _cap_of(dim: Dim) -> tuple[Size | None, float]:
+    if isinstance(dim, int):
+        return None, dim
+    name = _name(dim)
+    return (name.length, name.most) if isinstance(name, _Capped) else (dim, math.inf)
+
+
+def counts_up_to(dim: object, length: Size) -> bool:
+    """Whether this is `length` itself, or `length` with a cap."""
+    if not isinstance(dim, Size):
+        return False
+    name = _name(dim)
+    if isinstance(name, frozenset):
+        return all(counts_up_to(each, length) for each in name)
+    return counts_up_to(name.length, length) if isinstance(name, _Capped) else dim == length
+
+
+def involves(dim: object, length: Size) -> bool:
+    """Whether `length` is written anywhere in this. A symbol from `unknown` does not record where it came from."""
+    if not isinstance(dim, Size):
+        return False
+    for name, _ in dim.powers:
+        inner = name if isinstance(name, frozenset) else [name.length] if isinstance(name, _Capped) else []
+        if _symbol(name) == length or any(involves(each, length) for each in inner):
+            return True
+    return False
 
 
 def broadcast_from(dim: Dim) -> frozenset[Dim]:

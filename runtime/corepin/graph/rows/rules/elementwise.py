@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from corepin.graph.rows.flow import Flow, MixingError, Opaque, broadcast, holding, small, varies
-from corepin.graph.rows.sizes import Size, quotient, times
+from corepin.graph.rows.sizes import Size, quotient, smaller, times
 from corepin.graph.rows.step import EVERY, MICROSOFT, Step, rule
 
 _INT32_LIMIT = 2**31
@@ -21,6 +21,8 @@ _ON_INTEGERS: dict[str, Callable[..., int]] = {
     "Mul": operator.mul,
     "Neg": operator.neg,
     "Abs": abs,
+    "Min": lambda *operands: min(operands),
+    "Max": lambda *operands: max(operands),
     "Equal": operator.eq,
     "Less": operator.lt,
     "Greater": operator.gt,
@@ -124,6 +126,12 @@ def _element(name: str, *operands: Any) -> object:
         negative = any(isinstance(operand, int) and operand < 0 for operand in operands)
         if name == "Equal" and (negative or first == second):
             return bool(first == second)
+        if name in ("Add", "Sub") and second == 0:
+            return first
+        if name == "Add" and first == 0:
+            return second
+        if name == "Min" and not negative and not any(map(varies, operands)):
+            return smaller(first, second) or _opaque(*operands)
         if name == "Mul" and not negative:
             return times(first, second)
         if name == "Div" and not negative:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from corepin.graph.rows.flow import USES_ROW_COUNT, Flow, MixingError, as_dim, holding, position, varies
-from corepin.graph.rows.sizes import Dim, Size, broadcast_length, capped, quotient, total, unknown
+from corepin.graph.rows.sizes import Dim, Size, broadcast_length, quotient, smaller, times, total, unknown
 from corepin.graph.rows.step import EVERY, MICROSOFT, Step, rule
 
 _TO_THE_END = 2**31 - 1
@@ -22,6 +23,20 @@ def _gather(step: Step) -> Flow:
     if data.content is not None and indices.content is not None and _all_integers(*indices.content.flat):
         return holding(np.take(data.content, indices.content.astype(np.int64), axis))
     return Flow((*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]))
+
+
+@rule("GatherBlockQuantized", domain=MICROSOFT, rows=(1,))
+def _quantized_gather(step: Step) -> Flow:
+    data, table = step[0], step.node.inputs[0]
+    axis = data.index(step.attribute("gather_axis", 0))
+    if table is None or table.dtype is None:
+        raise MixingError("reads a table whose type the analysis cannot tell")
+    shape = [*data.shape[:axis], *step[1].shape, *data.shape[axis + 1 :]]
+    if table.dtype == ir.DataType.UINT8 and (packed := 8 // step.attribute("bits", 4)) > 1:
+        if axis == data.rank - 1:
+            raise MixingError("picks among packed values")
+        shape[-1] = times(shape[-1], packed)
+    return Flow(tuple(shape))
 
 
 @rule("GatherElements", rows=(0, 1))
@@ -78,8 +93,8 @@ def _slice(step: Step) -> Flow:
             raise MixingError(USES_ROW_COUNT)
         kept = _kept(dim, start, end, stride)
         lengths[axis] = unknown() if kept is None else len(kept)
-        if (start, stride) == (0, 1) and isinstance(end, Size) and isinstance(dim, int) and dim:
-            lengths[axis] = capped(end, dim)
+        if (start, stride) == (0, 1) and (isinstance(end, Size) or (isinstance(end, int) and end > 0)):
+            lengths[axis] = smaller(end, dim) or lengths[axis]
         content = None if content is None or kept is None else np.take(content, np.array(kept, np.int64), axis)
     return Flow(data.resized(lengths).shape, content)
 

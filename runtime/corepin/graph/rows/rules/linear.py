@@ -48,18 +48,23 @@ def _weight_only_matmul(step: Step) -> Flow:
 
 @rule("Einsum", rows=EVERY)
 def _einsum(step: Step) -> Flow:
-    left, arrow, right = step.attribute("equation").replace(" ", "").partition("->")
+    terms, kept = einsum_labels(step)
     lengths: dict[str | int, list[Dim]] = {}
-    for index, term in enumerate(left.split(",")):
-        labels = _labels(term, step[index].rank - len(term.replace("...", "")))
+    for index, labels in enumerate(terms):
         for label, dim in zip(labels, step[index].shape, strict=True):
             lengths.setdefault(label, []).append(dim)
-    if not arrow:
-        right = "..." + "".join(sorted(name for name in left if name.isalpha() and left.count(name) == 1))
-    kept = _labels(right, sum(isinstance(label, int) for label in lengths))
     if any(row_power(dim) for label, dims in lengths.items() if label not in kept for dim in dims):
         raise MixingError(_SUMS)
     return Flow(tuple(broadcast(*((dim,) for dim in lengths[label]))[0] for label in kept))
+
+
+def einsum_labels(step: Step) -> tuple[list[list[str | int]], list[str | int]]:
+    """A label for each axis of each input, and of the result."""
+    left, arrow, right = step.attribute("equation").replace(" ", "").partition("->")
+    terms = [_labels(term, step[at].rank - len(term.replace("...", ""))) for at, term in enumerate(left.split(","))]
+    if not arrow:
+        right = "..." + "".join(sorted(name for name in left if name.isalpha() and left.count(name) == 1))
+    return terms, _labels(right, len({label for term in terms for label in term if isinstance(label, int)}))
 
 
 def _labels(term: str, elided: int) -> list[str | int]:

@@ -37,6 +37,13 @@ def _rotary_embedding(step: Step) -> Flow:
     return Flow(step[0].shape)
 
 
+@rule("RotaryEmbedding", domain=MICROSOFT, rows=(0, 1))
+def _fused_rotary_embedding(step: Step) -> Flow:
+    # A single position is where every row starts.
+    step.require_rows(0, *((0,) if step[1].shape == (1,) else (0, 1)))
+    return Flow(step[0].shape)
+
+
 @rule("Attention", domain=MICROSOFT, rows=(0, 3, 5))
 def _fused_attention(step: Step) -> Flow:
     if step.optional(4):

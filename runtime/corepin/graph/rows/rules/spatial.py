@@ -117,11 +117,13 @@ def _window_count(step: Step, axis: int, rank: int, dim: Dim, kernel: Dim) -> Di
     stride: int = step.attribute("strides", [1] * rank)[axis]
     dilation: int = step.attribute("dilations", [1] * rank)[axis]
     padding = step.attribute("auto_pad", "NOTSET")
-    if not isinstance(dim, int) or not isinstance(kernel, int):
+    pads: Sequence[int] = step.attribute("pads", [0] * 2 * rank)[axis::rank] if padding == "NOTSET" else (0, 0)
+    if not isinstance(kernel, int):
         return unknown()
+    if not isinstance(dim, int):
+        return dim if stride == 1 and sum(pads) == dilation * (kernel - 1) else unknown()
     if padding.startswith("SAME"):
         return -(-dim // stride) if dilation == 1 and not step.attribute("ceil_mode") else unknown()
-    pads: Sequence[int] = step.attribute("pads", [0] * 2 * rank)[axis::rank] if padding == "NOTSET" else (0, 0)
     room = dim + sum(pads) - dilation * (kernel - 1) - 1
     count = (-(-room // stride) if step.attribute("ceil_mode") else room // stride) + 1
     # Engines disagree about a window that does not fit, or that starts in the padding at the end.
