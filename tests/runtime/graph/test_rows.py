@@ -4,7 +4,8 @@ import onnxruntime
 import pytest
 
 from corepin.graph.load import load_graph
-from corepin.graph.rows import analyze_rows
+from corepin.graph.rows import analyze_rows, follow_shapes
+from corepin.graph.rows.sizes import smaller, unknown
 from corepin.model import open_model
 from tests.runtime.graph.test_rows_cases import APART, MATRIX, MIXED
 from tests.support import real_models
@@ -129,6 +130,15 @@ def test_a_stale_fixed_batch_that_engines_would_fold_is_off(verdict):
     model = build(MATRIX, "a = Relu(x) s = Shape(a) y = Reshape(a, s)")
     model.graph.value_info.append(onnx.helper.make_tensor_value_info("a", onnx.TensorProto.FLOAT, [1, 4]))
     assert "declares as fixed at 1" in verdict(model).reason
+
+
+def test_shapes_are_followed_through_caps_and_windows_that_keep_the_length(tmp_path):
+    body = """s = Shape<start=1, end=2>(x) n = Min(s, v9) p = Slice(w20x4, v0, n, v0) a = Add(x, p)
+        t = Transpose<perm=[0,2,1]>(a) c = Conv<pads=[1,1]>(t, w6x4x3) y = Slice(c, v0, v1, v2)"""
+    onnx.save(build("float[N,S,4] x", body), tmp_path / "model.onnx")
+    model, rows, length = load_graph(open_model(tmp_path / "model.onnx")), unknown(), unknown()
+    shapes = {v.name: f.shape for v, f in follow_shapes(model, {model.graph.inputs[0]: (rows, length, 4)}).items()}
+    assert [shapes[name] for name in "pcy"] == [(smaller(length, 9), 4), (rows, 6, length), (rows, 6, 1)]
 
 
 def test_mlp_minilm_and_resnet_qualify(tmp_path):

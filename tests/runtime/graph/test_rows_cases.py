@@ -9,6 +9,15 @@ GRID = (
 )
 APART = {
     "own row by flat index": (TOKENS, GRID + "start = Mul(row, l) to = Add(at, start) y = Gather(flat, to)"),
+    "fused rotary embedding": (
+        "float[N,2,4] x, int64[N,2] at",
+        "y = com.microsoft.RotaryEmbedding<num_heads=1>(x, at, w8x2, w8x2)",
+    ),
+    "quantised lookup": (
+        "int64[N,S] x",
+        """e = com.microsoft.GatherBlockQuantized<block_size=16, bits=4>(q8x8, x, w8x1)
+        r = Reshape(e, vm1_16) s = Shape(e) y = Reshape(r, s)""",
+    ),
     "own row by coordinates": (TOKENS, GRID + "to = Concat<axis=-1>(rows, best) y = GatherND(x, to)"),
     "row numbers used for a shape": (TOKENS, GRID + "m = Max(row, at) t = Shape(m) y = Expand(at, t)"),
     "mean pooling and L2 norm": (
