@@ -21,7 +21,7 @@ class Batching:
     max_batch_size: Count | None = None
     """Rows per batch; chosen from measured costs when unset."""
     padding: dict[str, float] | Literal[False] | None = None
-    """The value to pad each input with on axis 1. Unset, a model with an attention mask is padded with zeros."""
+    """The value to pad each input with on axis 1. Unset, zeros where analysis proves them harmless."""
 
 
 @dataclass(frozen=True, config=CLOSED)

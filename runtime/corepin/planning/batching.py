@@ -1,4 +1,4 @@
-"""Probing whether a model's rows stay apart, and how large a batch pays."""
+"""Whether a model is batched and padded, by proof and then by probe, and how large a batch pays."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from corepin.running.batch import BatchPlan, Padding
 from corepin.errors import CorepinError
 from corepin.planning.measure import best_seconds
-from corepin.planning.padding import SELECTING, find_padding
+from corepin.planning.padding import check_declared, check_proved
 from corepin.planning.samples import repeat_rows
 from corepin.planning.subject import Subject
 from corepin.running.batch import BatchPlan
@@ -24,6 +25,9 @@ _LONGEST_PROBE = 0.15
 _WORTHWHILE = 0.95
 _HARMLESS = 1.1
 _FEW_ROWS = 4
+_LARGEST_PADDED_INPUT = 1e9
+"""The proof takes ordinary values not to overflow, so a caller's floats must leave room to be squared."""
+_NOT_APART = "its proof needs rows that are shown to stay apart"
 
 
 @dataclass(frozen=True)
@@ -33,21 +37,33 @@ class Proof:
     apart: bool
     reason: str
     """Why rows do or do not stay apart."""
-    may_select: bool = True
+    padding: Padding | None = None
+    padding_reason: str = "only ONNX graphs can be analysed for it; declare batching.padding if it is harmless"
 
 
 def prove(graph: ir.Model, saved: Sequence[str], settings: Batching) -> Proof:
     # Imported here because onnx-ir is large, and a worker that only serves never needs it.
     from corepin.graph.rows import analyze_rows
+    from corepin.graph.tokens import analyze_tokens
 
-    verdict = analyze_rows(graph, saved)
-    selects = any(node.op_type in SELECTING or node.domain == "corepin" for node in graph.graph.all_nodes())
-    return Proof(verdict.apart, verdict.reason, selects)
+    rows = analyze_rows(graph, saved)
+    if not rows.apart:
+        return Proof(False, rows.reason, None, _NOT_APART)
+    if settings.enabled is False or settings.padding or settings.padding is False:
+        return Proof(True, rows.reason)
+    tokens = analyze_tokens(graph, saved)
+    if not tokens.holds:
+        return Proof(True, rows.reason, None, tokens.reason)
+    padding = Padding(dict.fromkeys(tokens.inputs, 0), {name: axes for name, axes in tokens.outputs.items() if axes})
+    if premise := tokens.premise:
+        padding = replace(padding, mask=premise.mask, binary=premise.binary, full=premise.full)
+    return Proof(True, rows.reason, replace(padding, largest=_LARGEST_PADDED_INPUT), tokens.reason)
 
 
 def unprobed(settings: Batching, reason: str) -> BatchPlan:
     if settings.enabled is True:
-        return BatchPlan(True, "corepin.yaml enables it", settings.max_batch_size or 32)
+        rows = settings.max_batch_size or 32
+        return BatchPlan(True, "corepin.yaml enables it", rows, padding_reason=f"off: no probe has passed ({reason})")
     return BatchPlan(False, "corepin.yaml disables it" if settings.enabled is False else reason)
 
 
@@ -63,7 +79,19 @@ def plan_batching(subject: Subject, settings: Batching, proof: Proof) -> BatchPl
         plan = _sized(subject, BatchPlan(True, reason), settings.max_batch_size)
     except CorepinError as error:
         return unprobed(settings, f"the probe failed: {error}")
-    return replace(plan, padding=find_padding(subject, settings, proof.may_select))
+    padding, why = _padding(subject, settings, proof)
+    return replace(plan, padding=padding, padding_reason=f"{'on' if padding else 'off'}: {why}")
+
+
+def _padding(subject: Subject, settings: Batching, proof: Proof) -> tuple[Padding | None, str]:
+    if settings.padding is False:
+        return None, "corepin.yaml disables it"
+    if settings.padding:
+        return check_declared(subject, settings.padding), "corepin.yaml declares it"
+    if proof.padding is None:
+        return None, proof.padding_reason
+    problem = check_proved(subject, proof.padding) if proof.apart else _NOT_APART
+    return (None, problem) if problem else (proof.padding, proof.padding_reason)
 
 
 def _sized(subject: Subject, plan: BatchPlan, max_rows: int | None) -> BatchPlan:

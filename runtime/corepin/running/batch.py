@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from corepin.datatype import Array
+from corepin.datatype import Array, DataType
 from corepin.engines import Runner
 from corepin.errors import CorepinError, RunError
 
@@ -22,22 +22,37 @@ class Padding:
 
     values: dict[str, float]
     """The inputs that are padded, and with what."""
-    trimmed: tuple[str, ...]
-    """The outputs whose axis 1 follows the length."""
+    trimmed: dict[str, tuple[int, ...]]
+    """The outputs that follow the length, and on which axes."""
     mask: str | None = None
-    shortest: int = 0
-    longest: int = 0
-    """The lengths that were probed. A model may behave otherwise beyond them, so such rows are not padded."""
+    """Hides padding only from a row that attends to something, so its first position must hold 1 or more."""
+    binary: bool = True
+    """The mask must hold only zeros and ones."""
+    full: bool = False
+    """The mask must hold only ones: in a sliding window, a masked position may have nothing to attend to."""
+    largest: float | None = None
+    """Every float input must be smaller than this, and so not NaN."""
 
     def length(self, inputs: Inputs) -> int:
         return int(inputs[next(iter(self.values))].shape[1])
 
     def is_harmless(self, inputs: Inputs) -> bool:
-        """A mask hides padding only from rows that attend to something, and only if it holds zeros and ones."""
+        """Whether this request may be padded."""
+        if {inputs[name].shape[1] for name in self.values} != {self.length(inputs)} or not self.length(inputs):
+            return False
+        floats = () if self.largest is None else filter(_is_float, inputs.values())
+        if not all(float(np.abs(array).max(initial=0)) < (self.largest or 0) for array in floats):
+            return False
         if self.mask is None:
             return True
         mask = inputs[self.mask]
-        return bool(mask[:, 0].all() and ((mask == 0) | (mask == 1)).all())
+        if self.full:
+            return bool((mask == 1).all())
+        return bool((mask[:, 0] >= 1).all() and (not self.binary or ((mask == 0) | (mask == 1)).all()))
+
+    def trim(self, name: str, array: Array, length: int) -> Array:
+        axes = self.trimmed.get(name, ())
+        return array[tuple(slice(length if axis in axes else None) for axis in range(array.ndim))] if axes else array
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,8 @@ class BatchPlan:
     """What starting a run costs, counted in padded positions."""
     speeds_up: bool = True
     """If not, a batch saves only wake-ups, which is worth its delay only in a long queue."""
+    padding_reason: str = "off: requests are not batched"
+    """Starts with `on:` or `off:`."""
 
     def __str__(self) -> str:
         return f"{'on' if self.enabled else 'off'}: {self.reason}"
@@ -64,8 +81,16 @@ def run_jobs(
     try:
         if len(jobs) == 1:
             return [runner(*jobs[0])]
-        if padding is None or all(padding.is_harmless(inputs) for inputs, _ in jobs) or _same_length(jobs, padding):
-            return list(run_together(runner, jobs, padding))
+        if padding is None or _same_length(jobs, padding):
+            return list(run_together(runner, jobs, None))
+        longest = max(padding.length(inputs) for inputs, _ in jobs)
+        if all(padding.is_harmless(inputs) for inputs, _ in jobs):
+            answers = zip(jobs, run_together(runner, jobs, padding), strict=True)
+            # A mask multiplies padding by zero, which does not get rid of a NaN or an infinity.
+            return [
+                answer if padding.length(job[0]) == longest or _is_finite(answer) else run_jobs(runner, [job], None)[0]
+                for job, answer in answers
+            ]
     except CorepinError as error:
         if len(jobs) == 1:
             return [error]
@@ -95,14 +120,21 @@ def run_together(runner: Runner, jobs: Sequence[Job], padding: Padding | None) -
         if padding is None:
             answers.append([outputs[name][mine] for name in wanted])
         else:
-            trim = (mine, slice(padding.length(inputs)))
-            answers.append([outputs[name][trim if name in padding.trimmed else mine] for name in wanted])
+            answers.append([padding.trim(name, outputs[name][mine], padding.length(inputs)) for name in wanted])
         start += count
     return answers
 
 
 def _same_length(jobs: Sequence[Job], padding: Padding) -> bool:
     return len({padding.length(inputs) for inputs, _ in jobs}) == 1
+
+
+def _is_float(array: Array) -> bool:
+    return DataType.of(array.dtype).is_float
+
+
+def _is_finite(arrays: Sequence[Array]) -> bool:
+    return all(np.isfinite(array).all() for array in arrays if _is_float(array))
 
 
 def _merge(parts: list[Array], name: str, padding: Padding | None) -> Array:

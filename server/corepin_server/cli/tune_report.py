@@ -82,7 +82,7 @@ def conclusion(task: Task, found: Search, chosen: Result, served: Served, name: 
         yield f"The other schedules ({others}) also run the {chosen.variant.weights} file."
     if (tolerance := served.settings.verification.tolerance) != task.settings.verification.tolerance:
         yield f"verification.tolerance is now {tolerance:g}, for every schedule: the engines round differently."
-    if found.files[Weights.ORIGINAL][1].padding and not served.plan.batching.padding:
-        yield "Padding changes this file's answers, so only requests of one length will share a batch."
+    if found.files[Weights.ORIGINAL][1].batching.padding and not served.plan.batching.padding:
+        yield f"Only requests of one length will share a batch. Padding is {served.plan.batching.padding_reason}."
     yield f"Wrote {output}: {chosen.variant}, batching {served.plan.batching}."
     yield f"Serve it with: corepin serve {shlex.quote(f'{name}={output}')}"

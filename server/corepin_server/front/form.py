@@ -75,9 +75,7 @@ def _batching(
     rows = leading.pop()
     padded = [plan.padding is not None and spec.name in plan.padding.values for spec in inputs]
     lengths = {shape[1] for shape, pads in zip(shapes, padded, strict=True) if pads}
-    if len(lengths) > 1:
-        return rows, None, 0, 0
-    if plan.padding is None or not plan.padding.shortest <= max(lengths) <= plan.padding.longest:
+    if len(lengths) != 1:
         return rows, ("unpadded", *(shape[1:] for shape in shapes)), 0, 0
     rest = tuple(shape[2:] if pads else shape[1:] for shape, pads in zip(shapes, padded, strict=True))
     sizes = (math.prod(tail) * spec.datatype.dtype.itemsize for spec, tail in zip(inputs, rest, strict=True))

@@ -158,51 +158,6 @@ def test_a_python_model_that_is_not_retry_safe_is_never_probed_and_batched_only_
     assert not (tmp_path / "model.py.ran").exists()
 
 
-@pytest.mark.parametrize(("weights", "padded"), [("Mul(x, mask)", True), ("Add(x, mask)", True), ("Cos(x)", False)])
-def test_lengths_are_padded_only_where_a_probe_shows_no_trace_of_it(tmp_path, weights, padded):
-    text = f"g (float[N, L] x, float[N, L] mask) => (float[N, 1] y) {{ w = {weights} y = ReduceSum(w, axis) }}"
-    batching = plan_for(save(tmp_path / "m.onnx", text, axis=np.array([1]))).batching
-    assert (batching.enabled, batching.padding is not None) == (True, padded)
-
-
-@pytest.mark.parametrize(
-    ("output", "nodes"),
-    [
-        ("float", "w = Mul(x, mask) y = ReduceMax<axes=[1]>(w)"),
-        ("float", "w = Mul(x, mask) m = ReduceMean<axes=[1]>(w) d = Sub(m, five) y = Relu(d)"),
-        ("float", "w = Mul(x, mask) last = Slice(w, from, to, axis) y = ReduceSum(last, axis)"),
-        ("bool", "w = Mul(x, mask) m = ReduceMean<axes=[1]>(w) y = Greater(m, five)"),
-    ],
-)
-def test_padding_that_shows_only_for_some_data_is_not_used(tmp_path, output, nodes):
-    text = f"g (float[N, L] x, float[N, L] mask) => ({output}[N, 1] y) {{ {nodes} }}"
-    constants = {"five": np.float32(5), "from": [-50], "to": [2**31], "axis": [1]}
-    batching = plan_for(save(tmp_path / "m.onnx", text, **constants)).batching
-    assert (batching.enabled, batching.padding) == (True, None)
-
-
-def test_rows_too_short_for_the_model_are_left_out_of_padding(tmp_path):
-    path = save(tmp_path / "m.onnx", "g (float[N, L] x) => (float[N, 3] y) { y, i = TopK(x, k) }", k=[3])
-    padding = plan_for(path, batching=Batching(enabled=True, padding={"x": -1e6})).batching.padding
-    assert (padding.shortest, padding.longest) == (5, 160)
-
-
-def test_declared_padding_must_fit_and_other_inputs_get_zeros(tmp_path):
-    path = save(tmp_path / "m.onnx", "g (uint8[N, L] a, uint8[N, L] b) => (uint8[N, L] y) { y = Add(a, b) }")
-    assert plan_for(path, batching=Batching(padding={"a": 1})).batching.padding.values == {"a": 1, "b": 0}
-    for value in (300, 1.5):
-        with pytest.raises(ConfigError, match=f'gives {value} for input "a", which is UINT8'):
-            plan_for(path, batching=Batching(padding={"a": value}))
-
-
-@pytest.mark.parametrize("harmful", [0, 1e3])
-def test_declared_padding_that_changes_answers_is_refused(tmp_path, harmful):
-    path = save(tmp_path / "m.onnx", "g (float[N, L] x) => (float[N, 1] y) { y = ReduceMax<axes=[1]>(x) }")
-    assert plan_for(path, batching=Batching(padding={"x": -1e9})).batching.padding.values == {"x": -1e9}
-    with pytest.raises(ConfigError, match="changes this model's answers"):
-        plan_for(path, batching=Batching(padding={"x": harmful}))
-
-
 @pytest.mark.parametrize("model", [real_models.minilm, real_models.resnet18])
 def test_low_precision_is_bfloat16_where_the_cpu_has_it_and_passes_verification(model):
     plan = plan_for(model(), OPENVINO.with_precision("low"), batching=Batching(enabled=False))

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from corepin.errors import InvalidInputError, RunError
 from corepin.running.batch import Padding, run_jobs
 
-PADDING = Padding({"x": 0, "mask": 0}, trimmed=("double",), mask="mask")
+PADDING = Padding({"x": 0, "mask": 0}, trimmed={"double": (1,)}, mask="mask")
 
 
 class Recorder:
@@ -50,6 +52,34 @@ def test_a_row_whose_mask_would_not_hide_padding_is_not_padded(mask):
     runner = Recorder()
     run_jobs(runner, [job([[1, 2]], mask=mask), job([[1, 2, 3]])], PADDING)
     assert runner.shapes == [(1, 2), (1, 3)]
+
+
+@pytest.mark.parametrize(
+    ("demands", "x", "mask", "padded"),
+    [
+        ({}, [[1, 2]], [[1, 0]], True),
+        ({"full": True}, [[1, 2]], [[1, 0]], False),
+        ({"binary": False}, [[1, 2]], [[7, 0]], True),
+        ({"binary": False}, [[1, 2]], [[-1, 1]], False),
+        ({"largest": 1e9}, [[1.0, 2.0]], [[1, 1]], True),
+        ({"largest": 1e9}, [[1.0, 2e9]], [[1, 1]], False),
+        ({"largest": 1e9}, [[1.0, np.nan]], [[1, 1]], False),
+        ({}, [[1, 2]], [[1]], False),
+    ],
+)
+def test_only_a_request_that_meets_the_premise_of_the_proof_is_padded(demands, x, mask, padded):
+    runner = Recorder()
+    run_jobs(runner, [job(x, mask=mask), job([[1, 2, 3]])], replace(PADDING, **demands))
+    assert runner.shapes == ([(2, 3)] if padded else [(1, 2), (1, 3)])
+
+
+def test_a_padded_answer_that_is_not_finite_is_made_again_alone():
+    def masked_sum_of_inverses(inputs, names):
+        with np.errstate(all="ignore"):
+            return [(1 / inputs["x"] * inputs["mask"]).sum(axis=1)]
+
+    jobs = [job([[2.0]], ["sum"]), job([[2.0, 4.0]], ["sum"])]
+    assert as_lists(run_jobs(masked_sum_of_inverses, jobs, PADDING)) == [[[0.5]], [[0.75]]]
 
 
 @pytest.mark.parametrize("guilty", range(5))

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
+from tests.runtime.planning.test_padding import CHANGED_BY_PADDING, MASKED_MEAN, save_text_model, text
 from tests.support.daemon import Daemon, outputs_of, wait_until
 from tests.support.graphs import plain_onnxruntime, save, save_mlp
 from tests.support.models import save_lookup, write
@@ -22,6 +23,8 @@ def folder(tmp_path_factory):
     save(folder / "centre.onnx", CENTRE)
     picky = "g (float[N, M] x) => (float[N, 7, 11] y) { y = Reshape(x, shape) }"
     save(folder / "picky.onnx", picky, shape=np.array([0, 7, 11]))
+    save_text_model(folder / "strided.onnx", CHANGED_BY_PADDING["a strided convolution"][1])
+    save_text_model(folder / "pooled.onnx", MASKED_MEAN)
     return folder
 
 
@@ -72,6 +75,17 @@ def test_a_model_that_mixes_rows_is_never_batched(daemon):
     assert daemon.session("centre")["batching"].startswith("off: ReduceMean")
     with piled_up(daemon, "centre", [({"x": np.full((1, 2), each, "f")},) for each in range(12)]) as responses:
         assert all(not outputs_of(each)["y"].any() for each in responses)
+
+
+@pytest.mark.parametrize(("model", "padded"), [("strided", False), ("pooled", True)])
+def test_texts_of_mixed_lengths_get_their_own_answers_whether_or_not_they_are_padded(daemon, folder, model, padded):
+    assert daemon.session(model)["pads_lengths"] is padded
+    requests = [(text(length),) for length in (200, 4, 3, 6, 201, 5, 8, 7, 2, 10, 9, 12)]
+    with piled_up(daemon, model, requests) as responses:
+        for (inputs,), response in zip(requests, responses, strict=True):
+            expected = plain_onnxruntime(folder / f"{model}.onnx", inputs)["y"]
+            np.testing.assert_allclose(outputs_of(response)["y"], expected, rtol=1e-4, atol=1e-5)
+    assert (daemon.metric("corepin_batch_size_count", model=model) <= len(requests)) is padded
 
 
 def test_a_model_that_refuses_generated_inputs_is_served_unbatched(daemon):
