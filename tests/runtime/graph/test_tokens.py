@@ -1,0 +1,228 @@
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+
+from corepin.batch import run_together
+from corepin.graph.load import load_graph
+from corepin.graph.tokens import Crossing, Premise, analyze_tokens
+from corepin.model_file import open_model
+from corepin.planning.batching import prove
+from corepin.settings import Batching
+from corepin.tuning.quantize import quantize
+from tests.runtime.graph.test_rows import CONSTANTS, build
+from tests.support import masked_graphs, real_models
+
+CONSTANTS.update(
+    {
+        "nothing": np.float32(-np.inf),
+        "lowest": np.finfo(np.float32).min,
+        "holey": np.float32([[np.nan] * 4, *np.eye(4)]),
+    }
+)
+TEXT = "int64[N,S] ids, int64[N,S] m"
+START = """h = Gather(w9x4, ids) on = Cast<to=9>(m) f = Cast<to=1>(m) column = Unsqueeze(f, v2) kept = Mul(h, column)
+    s = Shape(ids) n = Gather(s, i1) p = Range(i0, n, i1) query = Unsqueeze(p, v1) keys = Unsqueeze(on, v1)
+    m32 = Cast<to=6>(m) ids32 = Cast<to=6>(ids) normal = LayerNormalization(h, w4) """
+WINDOW = "d = Sub(query, p) far = Abs(d) near = Less(far, i2) seen = And(keys, near) "
+FUSED = "com.microsoft.Attention<num_heads=2>"
+
+
+def attention(visible="keys", fill="lowest", source="h", end="y = MatMul(weights, h)"):
+    return f"""t = Transpose<perm=[0,2,1]>({source}) scores = MatMul({source}, t) bias = Where({visible}, f0, {fill})
+        biased = Add(scores, bias) weights = Softmax(biased) {end}"""
+
+
+FIRST, BINARY, FULL = Premise("m"), Premise("m", binary=True), Premise("m", binary=True, full=True)
+ADMITTED = {
+    "a masked sum": (None, "y = ReduceSum(kept, v1)"),
+    "the first position": (None, "y = Gather<axis=1>(h, i0)"),
+    "a forward cumulative sum": (None, "y = CumSum(h, i1)"),
+    "a masked convolution": (None, "t = Transpose<perm=[0,2,1]>(kept) y = Conv<pads=[1,1]>(t, w2x4x3)"),
+    "a causal convolution": (None, "t = Transpose<perm=[0,2,1]>(h) y = Conv<pads=[2,0]>(t, w2x4x3)"),
+    "rows and tokens merged": (None, "a = Reshape(h, vm1_4) b = Gemm(a, w4x4) to = Shape(h) y = Reshape(b, to)"),
+    "a maximum over minus infinity": (
+        None,
+        "c = Unsqueeze(on, v2) a = Where(c, h, nothing) y = ReduceMax<axes=[1]>(a)",
+    ),
+    "attention": (FIRST, attention()),
+    "attention masked by minus infinity": (FIRST, attention(fill="nothing")),
+    "attention masked by -10000, with scores that lookups bound": (FIRST, attention(fill="fm10000")),
+    "attention masked by -10000, after a normalisation": (FIRST, attention(fill="fm10000", source="normal")),
+    "attention masked by its ids": (Premise("ids"), "k = Greater(ids, i0) u = Unsqueeze(k, v1) " + attention("u")),
+    "causal attention with no mask": (None, "seen = LessOrEqual(p, query) " + attention("seen")),
+    "a sliding window": (FULL, WINDOW + attention("seen")),
+    "a sliding window whose NaN is checked for": (
+        FULL,
+        WINDOW
+        + attention(
+            "seen",
+            "nothing",
+            end="""bad = IsNaN(weights) good = Where(bad, f0, weights) o = MatMul(good, h) z = Mul(o, column)
+            y = ReduceSum(z, v1)""",
+        ),
+    ),
+    "an attention map": (FIRST, attention(end="y = Identity(weights)")),
+    "ONNX attention": (
+        FIRST,
+        """k = Unsqueeze(keys, v1) zero = Less(query, i0) all = Not(zero) seen = And(k, all)
+        y = Attention<q_num_heads=2, kv_num_heads=2>(h, h, h, seen)""",
+        23,
+    ),
+    "causal ONNX attention": (None, "y = Attention<q_num_heads=2, kv_num_heads=2, is_causal=1>(h, h, h)", 23),
+    "fused attention after fused embeddings": (
+        BINARY,
+        f"""e, count = com.microsoft.EmbedLayerNormalization(ids32, , w9x4, w30x4, , w4, w4, m32)
+        a = {FUSED}(e, w4x12, w12, count) b = com.microsoft.SkipLayerNormalization(a, e, w4, w4)
+        y = com.microsoft.BiasGelu(b, w4)""",
+    ),
+    "multi-head attention with rotary positions": (
+        BINARY,
+        """at = Expand(p, s) r = com.microsoft.RotaryEmbedding<num_heads=1>(h, at, w30x2, w30x2)
+        y = com.microsoft.MultiHeadAttention<num_heads=2>(r, r, h, , m32)""",
+    ),
+    "quantised weights and activations": (
+        FIRST,
+        """e = com.microsoft.GatherBlockQuantized<block_size=16, bits=4>(q9x8, ids, w9x1)
+        b = com.microsoft.MatMulNBits<K=16, N=4, bits=4, block_size=16>(e, q4x1x8, w4)
+        q = QuantizeLinear(b, scale, zero) x = DequantizeLinear(q, scale, zero) """
+        + attention(source="x"),
+    ),
+}
+REFUSED = {
+    "a plain sum": ("ReduceSum", "not known to hold zeros", "y = ReduceSum(h, v1)"),
+    "a bias after the mask": ("ReduceSum", "not known to hold zeros", "a = Add(kept, w4) y = ReduceSum(a, v1)"),
+    "a mean by length": (
+        "Div",
+        "padded length",
+        "a = ReduceSum(kept, v1) l = Cast<to=1>(n) b = Div(h, l) y = Add(a, b)",
+    ),
+    "a sum scaled by length": ("Cast", "padded length", "a = ReduceSum(kept, v1) l = Cast<to=1>(n) y = Div(a, l)"),
+    "the last position": ("Gather", "other positions", "y = Gather<axis=1>(h, im1)"),
+    "the position before the length": ("Gather", "padded length", "l = Sub(n, i1) y = Gather<axis=1>(h, l)"),
+    "reversed positions": ("Slice", "other positions", "y = Slice(h, vm1, vm999, v1, vm1)"),
+    "a backward cumulative sum": ("CumSum", "zeros", "y = CumSum<reverse=1>(h, i1)"),
+    "a branch on the length": (
+        "If",
+        "subgraph",
+        """long = Greater(n, i5) y = If(long) <then_branch = a () => (float[N,S,4] u) { u = Neg(h) },
+        else_branch = b () => (float[N,S,4] v) { v = Abs(h) }>""",
+    ),
+    "tokens merged with features": ("Reshape", "merges", "y = Reshape(h, v0_m1)"),
+    "tokens swapped with features": ("Reshape", "between positions", "y = Reshape(h, v0_4_m1)"),
+    "a weight for each of five positions": ("Mul", "another length", "y = Mul(f, w5)"),
+    "a convolution of unmasked positions": (
+        "Conv",
+        "zeros",
+        "t = Transpose<perm=[0,2,1]>(h) y = Conv<pads=[1,1]>(t, w2x4x3)",
+    ),
+    "pooling": ("MaxPool", "not an operator", "y = MaxPool<kernel_shape=[2]>(h)"),
+    "a maximum over zeros": ("ReduceMax", "may hold it", "y = ReduceMax<axes=[1]>(kept)"),
+    "zero times infinity": ("ReduceSum", "NaN", "r = Reciprocal(kept) a = Mul(r, column) y = ReduceSum(a, v1)"),
+    "a NaN for the padding id": ("ReduceSum", "NaN", "e = Gather(holey, ids) a = Mul(e, column) y = ReduceSum(a, v1)"),
+    "a product with a vector": ("MatMul", "vector", "y = MatMul(h, w4)"),
+    "a mask of -10": ("Softmax", "no mask", attention(fill="fm10")),
+    "a mask of -100": ("Softmax", "no mask", attention(fill="fm100")),
+    "scores that rival -10000": ("Softmax", "no mask", "big = Mul(normal, f99) " + attention("keys", "fm10000", "big")),
+    "masked queries": ("Softmax", "no mask", "c = Unsqueeze(on, v2) " + attention("c")),
+    "a window with no mask": ("Softmax", "no mask", WINDOW + attention("near")),
+    "a query that sees no key": ("Softmax", "every key masked", "seen = Less(p, query) " + attention("seen")),
+    "a NaN at padded queries": (
+        "ReduceSum",
+        "NaN",
+        WINDOW + attention("seen", "nothing", end="o = MatMul(weights, h) z = Mul(o, column) y = ReduceSum(z, v1)"),
+    ),
+    "fused attention with no mask": ("Attention", "no mask", f"y = {FUSED}(normal, w4x12, w12)"),
+    "fused attention with a count beyond the row": (
+        "Attention",
+        "neither",
+        f"once = ReduceSum<keepdims=0>(m32, v1) count = Add(once, once) y = {FUSED}(normal, w4x12, w12, count)",
+    ),
+}
+
+
+@pytest.fixture
+def loaded(tmp_path):
+    def load(model, **options):
+        onnx.save(model, tmp_path / "model.onnx", **options)
+        return load_graph(open_model(tmp_path / "model.onnx"))
+
+    return load
+
+
+def text_model(body, opset=17):
+    return build(TEXT, START + body, opset)
+
+
+@pytest.mark.parametrize("name", ADMITTED)
+def test_graphs_that_ignore_padding_are_admitted_under_the_weakest_premise(name, loaded):
+    premise, *graph = ADMITTED[name]
+    model = text_model(*graph)
+    proof = analyze_tokens(loaded(model))
+    assert (proof.holds, proof.premise) == (True, premise), proof.reason
+    padding, run = prove(loaded(model), (), Batching()).padding, masked_graphs.runner_of(model, optimise=True)
+    ids = [np.random.default_rng(length).integers(1, 9, (2, length)) for length in (1, 4, 13)]
+    jobs = [({"ids": each, "m": np.ones_like(each)}, ["y"]) for each in ids]
+    for job, (answer,) in zip(jobs, run_together(run, jobs, padding), strict=True):
+        np.testing.assert_allclose(answer, run(*job)[0], rtol=1e-4, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_other_graphs_are_refused_and_the_node_is_named(name, loaded):
+    operator, words, body = REFUSED[name]
+    proof = analyze_tokens(loaded(text_model(body)))
+    assert not proof.holds
+    assert proof.reason.startswith(f"{operator} node")
+    assert words in proof.reason
+
+
+@pytest.mark.parametrize(("fill", "holds"), [("fm10000", False), ("fm1000000000", False), ("lowest", True)])
+def test_only_an_overwhelming_mask_outweighs_scores_that_a_caller_can_scale(fill, holds, loaded):
+    body = "on = Cast<to=9>(m) keys = Unsqueeze(on, v1) " + attention(fill=fill)
+    assert analyze_tokens(loaded(build("float[N,S,4] h, int64[N,S] m", body))).holds is holds
+
+
+def test_a_free_axis_that_is_not_the_token_axis_is_not_padded(loaded):
+    body = "a = MatMul(extra, w4x1) y = Add(x, a)"
+    assert analyze_tokens(loaded(build("float[N,S] x, float[N,4] extra", body))).inputs == ("x",)
+    assert analyze_tokens(loaded(build("float[N,S] x, float[N,F] extra", body))).reason.startswith("MatMul")
+    assert analyze_tokens(loaded(build("float[N,4] x", "y = Relu(x)"))).reason == "no input has a free axis 1"
+
+
+def test_saved_tensors_are_proved_and_trimmed_too(loaded):
+    graph = loaded(text_model("total = ReduceSum(h, v1) " + attention()))
+    assert analyze_tokens(graph, ["t", "weights"]).outputs == {"y": (1,), "t": (2,), "weights": (1, 2)}
+    assert analyze_tokens(graph, ["total"]).reason.startswith("ReduceSum")
+
+
+def test_a_stale_fixed_length_that_engines_would_fold_is_refused(loaded):
+    model = build("float[N,S] x", "a = Relu(x) s = Shape(a) y = Expand(a, s)")
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("a", onnx.TensorProto.FLOAT, ["N", 7]))
+    assert "declares as fixed at 7" in analyze_tokens(loaded(model)).reason
+
+
+def test_weights_in_a_file_of_their_own_are_read_to_size_the_scores(loaded):
+    model = text_model("e = Gather(w2000x4, ids) " + attention(fill="fm10000", source="e"))
+    assert analyze_tokens(loaded(model, save_as_external_data=True)).holds
+
+
+def test_minilm_is_proved_and_its_crossings_are_listed():
+    proof = analyze_tokens(load_graph(open_model(real_models.minilm())))
+    assert proof.premise == Premise("attention_mask", binary=True)
+    assert Counter(proof.crossings.values()) == {Crossing.SOFTMAX: 6, Crossing.SUM: 6}
+
+
+def test_minilm_is_still_proved_once_quantised(tmp_path):
+    samples = [real_models.minilm_inputs(12)]
+    quantised = quantize(open_model(real_models.minilm()), samples, tmp_path / "int8.onnx", False, False)
+    proof = analyze_tokens(load_graph(quantised))
+    assert proof.holds, proof.reason
+
+
+def test_no_random_graph_is_admitted_and_changed_by_padding():
+    outcomes = {seed: masked_graphs.check(seed) for seed in range(200)}
+    assert [seed for seed, outcome in outcomes.items() if outcome == "WRONG"] == []
+    counts = Counter(outcomes.values())
+    assert counts["admitted"] > 60
+    assert counts["leaks"] > 50
