@@ -17,9 +17,9 @@ import onnxruntime
 from onnx import helper, numpy_helper
 from onnx_ir.passes.common import ShapeInferencePass
 
-from corepin.batch import Padding, run_jobs
 from corepin.errors import RunError
 from corepin.planning.batching import prove
+from corepin.running.batch import Padding, run_jobs
 from corepin.settings import Batching
 
 WIDTH, HEADS, VOCABULARY, POSITIONS = 4, 2, 12, 40
@@ -363,7 +363,9 @@ def runner_of(model, optimise):
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"], disabled_optimizers=FAULTY_OPTIMIZERS
+    )
 
     def run(inputs, names):
         try:

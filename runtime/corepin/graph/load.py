@@ -64,6 +64,11 @@ def nested(node: ir.Node) -> Iterator[ir.Node]:
             yield from attribute.as_graph().all_nodes()
 
 
+def opset_of(model: ir.Model) -> int:
+    """A model that uses no standard operator may import none."""
+    return model.opset_imports.get("", model.opset_imports.get("ai.onnx", onnx.defs.onnx_opset_version()))
+
+
 def describe(node: ir.Node) -> str:
     operator = quote(node.op_type)[1:-1]
     if node.name or not node.outputs:

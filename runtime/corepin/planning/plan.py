@@ -60,6 +60,7 @@ class Plan:
             "batching": str(self.batching),
             "max_batch_size": self.batching.max_rows,
             "pads_lengths": self.batching.padding is not None,
+            "padding": self.batching.padding_reason,
             "partitions": [asdict(each) for each in self.partitions(target)],
             "race": [
                 {

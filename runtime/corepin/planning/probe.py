@@ -15,10 +15,9 @@ from corepin.engines import LoadOptions, Network, Runner
 from corepin.engines.base import Declaring
 from corepin.errors import ConfigError, CorepinError, LoadError
 from corepin.model import ModelFile
-from corepin.planning.batching import Proof, plan_batching, prove, unprobed
+from corepin.planning.batching import Probe, Proof, plan_batching, prove, unprobed
 from corepin.planning.measure import best_seconds, clock_for
 from corepin.planning.samples import FIRST_GUESSES, Recipe, generate, load_samples, repeat_rows
-from corepin.planning.subject import Subject
 from corepin.running.batch import BatchPlan, Inputs
 from corepin.running.target import Target, load_target
 from corepin.schedule import Delegate
@@ -123,10 +122,8 @@ def probe_model(
     cases = _answered(runner, signature, trying)
     typical, clock = cases[0].inputs, clock_for(reference)
     others = [case.inputs for case in cases[1:] if _row_shapes(case.inputs) == _row_shapes(typical)][:_BATCH_MATES]
-    subject = Subject(runner, signature, clock, typical, recipe or Recipe(), make, others)
-    batching = batching or plan_batching(
-        subject, settings.batching, replace(analysis.proof, apart=apart, reason=reason)
-    )
+    probe = Probe(runner, signature, clock, typical, recipe or Recipe(), make, others)
+    batching = batching or plan_batching(probe, settings.batching, replace(analysis.proof, apart=apart, reason=reason))
     size = sum(array.nbytes for array in typical.values()) or 1
     rows = min(_TIMED_BATCH_ROWS, batching.max_rows, batching.max_bytes // size) if batching.speeds_up else 1
     batched = (

@@ -99,8 +99,8 @@ def _as_text(report: dict[str, Any]) -> str:
             lines.append(f"  {each['name']}  {each['datatype']}  {shape}")
     lines.append(f"batching {report['batching']}")
     if report["batching"].startswith("on"):
-        padded = "; rows of different lengths are padded" * report["pads_lengths"]
-        lines.append(f"  up to {report['max_batch_size']} row(s) a batch pay on this machine{padded}")
+        lines.append(f"  up to {report['max_batch_size']} row(s) a batch pay on this machine")
+        lines.append(f"padding {report['padding']}")
     lines.append(f"schedules: {', '.join(report['schedules'])}")
     if "backend" in report:
         lines.append(f"backend {report['backend']}: {report['why']}")

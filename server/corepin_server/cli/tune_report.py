@@ -9,6 +9,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
+from corepin.errors import printable
 from corepin.planning.race import AUTO_TOLERANCE
 from corepin.schedule import ForwardType
 from corepin.settings import DEFAULT_SCHEDULE
@@ -37,12 +38,12 @@ def show_table(task: Task, found: Search, chosen: Result | None) -> None:
     Console(width=_UNWRAPPED).print(table)
     budget = f"worst <= {AUTO_TOLERANCE:g}" if limits.max_error is None else f"error <= {limits.max_error:g}"
     print(
-        "\nA sample's error is its largest difference from the original's answer, as a share of that answer's range."
+        "\nA sample's error is its largest difference from the original's answer, relative to that answer's values."
         f"\n`error` is the mean over {found.checked_on} held-out samples and `worst` the largest. Budget: {budget}."
         f"\nSpeeds are of the engine alone on {task.machine.budget} core(s); p99 is of running one batch."
     )
     for what, why in found.left_out.items():
-        print(f"Left out {what}: {''.join(c if c.isprintable() else '?' for c in why)}")
+        print(f"Left out {what}: {printable(why)}")
 
 
 def _cells(result: Result, baseline: Result) -> list[str]:
@@ -82,7 +83,7 @@ def conclusion(task: Task, found: Search, chosen: Result, served: Served, name: 
         yield f"The other schedules ({others}) also run the {chosen.variant.weights} file."
     if (tolerance := served.settings.verification.tolerance) != task.settings.verification.tolerance:
         yield f"verification.tolerance is now {tolerance:g}, for every schedule: the engines round differently."
-    if found.files[Weights.ORIGINAL][1].batching.padding and not served.plan.batching.padding:
+    if found.files[Weights.ORIGINAL][1].padding and not served.plan.batching.padding:
         yield f"Only requests of one length will share a batch. Padding is {served.plan.batching.padding_reason}."
     yield f"Wrote {output}: {chosen.variant}, batching {served.plan.batching}."
     yield f"Serve it with: corepin serve {shlex.quote(f'{name}={output}')}"

@@ -161,3 +161,10 @@ def test_an_empty_tensor_is_kept_from_an_operator_that_would_abort(tmp_path, nod
         run({"x": random(*shape), "other": random(1)}, ["y"])
     y, z = run({"x": random(1, 4, 8), "other": random(0)}, ["y", "z"])
     assert (y.size > 0, z.shape) == (True, (0,))
+
+
+def test_a_transposed_tensor_times_a_vector_is_right(tmp_path):
+    text = "g (float[N, 4, 3] x) => (float[N, 3] y) { t = Transpose<perm=[0, 2, 1]>(x) y = MatMul(t, w) }"
+    x, w = np.arange(24, dtype="f").reshape(2, 4, 3), np.float32([1, 10, 100, 1000])
+    (y,) = load("onnxruntime", graphs.save(tmp_path / "m.onnx", text, w=w)).open_lane()({"x": x}, ["y"])
+    np.testing.assert_array_equal(y, x.transpose(0, 2, 1) @ w)

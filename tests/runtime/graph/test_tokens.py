@@ -4,11 +4,11 @@ import numpy as np
 import onnx
 import pytest
 
-from corepin.batch import run_together
 from corepin.graph.load import load_graph
 from corepin.graph.tokens import Crossing, Premise, analyze_tokens
-from corepin.model_file import open_model
+from corepin.model import open_model
 from corepin.planning.batching import prove
+from corepin.running.batch import run_together
 from corepin.settings import Batching
 from corepin.tuning.quantize import quantize
 from tests.runtime.graph.test_rows import CONSTANTS, build
@@ -36,6 +36,7 @@ def attention(visible="keys", fill="lowest", source="h", end="y = MatMul(weights
 
 FIRST, BINARY, FULL = Premise("m"), Premise("m", binary=True), Premise("m", binary=True, full=True)
 ADMITTED = {
+    "a product with a vector": (None, "y = MatMul(h, w4)"),
     "a masked sum": (None, "y = ReduceSum(kept, v1)"),
     "the first position": (None, "y = Gather<axis=1>(h, i0)"),
     "a forward cumulative sum": (None, "y = CumSum(h, i1)"),
@@ -121,7 +122,6 @@ REFUSED = {
     "a maximum over zeros": ("ReduceMax", "may hold it", "y = ReduceMax<axes=[1]>(kept)"),
     "zero times infinity": ("ReduceSum", "NaN", "r = Reciprocal(kept) a = Mul(r, column) y = ReduceSum(a, v1)"),
     "a NaN for the padding id": ("ReduceSum", "NaN", "e = Gather(holey, ids) a = Mul(e, column) y = ReduceSum(a, v1)"),
-    "a product with a vector": ("MatMul", "vector", "y = MatMul(h, w4)"),
     "a mask of -10": ("Softmax", "no mask", attention(fill="fm10")),
     "a mask of -100": ("Softmax", "no mask", attention(fill="fm100")),
     "scores that rival -10000": ("Softmax", "no mask", "big = Mul(normal, f99) " + attention("keys", "fm10000", "big")),

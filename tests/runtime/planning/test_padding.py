@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from corepin import ScheduleConfig, Session
-from corepin.running.batch import run_jobs
 from corepin.cache import Cache
 from corepin.errors import ConfigError
 from corepin.model import open_model
-from corepin.planning.planner import Effort, make_plan
+from corepin.planning.planner import make_plan
+from corepin.running.batch import run_jobs
 from corepin.settings import Batching, ModelSettings
 from tests.support import real_models
 from tests.support.graphs import plain_onnxruntime, save
@@ -61,7 +61,7 @@ def text(length):
 
 def batching_of(path, cache=None, **batching):
     settings = ModelSettings(batching=Batching(**batching))
-    return make_plan(open_model(path), REFERENCE, settings, cache or Cache(), Effort(patience=20)).batching
+    return make_plan(open_model(path), REFERENCE, settings, cache or Cache()).batching
 
 
 def assert_answers_are_right(path, padding, requests, name="y"):

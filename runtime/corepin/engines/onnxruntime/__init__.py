@@ -36,6 +36,8 @@ from corepin.signature import Runner
 _FATAL_ONLY = 4
 _DIE_ON_EMPTY = {"LSTM": 0, "GRU": 0, "DynamicQuantizeLSTM": 0, "ConvTranspose": 1, "InstanceNormalization": 1}
 """These abort the process for a tensor that is empty on this axis or a later one."""
+FAULTY_OPTIMIZERS = ["MatmulTransposeFusion"]
+"""It ignores a Transpose before a product with a vector. Encoders are as fast without it."""
 _NO_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc|bad allocation|out of memory|SafeIntOnOverflow")
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Non-zero status code returned while running |Load model from .*? failed:"
@@ -141,7 +143,9 @@ def _open_session(options: LoadOptions, path: Path, settings: Any) -> Any:
 
     try:
         providers = devices.attach(settings, options)
-        return onnxruntime.InferenceSession(str(path), settings, providers, enable_fallback=False)
+        return onnxruntime.InferenceSession(
+            str(path), settings, providers, enable_fallback=False, disabled_optimizers=FAULTY_OPTIMIZERS
+        )
     except CorepinError:
         raise
     except Exception as error:

@@ -25,8 +25,7 @@ from corepin.graph.eligibility.facts import (
 )
 from corepin.graph.eligibility.masks import Masks, hiding_branch
 from corepin.graph.eligibility.shapes import Shapes
-from corepin.graph.load import constant, constant_tensor, describe, read_by
-from corepin.graph.rows.analysis import opset_of
+from corepin.graph.load import constant, constant_tensor, describe, opset_of, read_by
 from corepin.guard import EXACT_INTEGER
 
 _FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL

@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from corepin.errors import quote, summarize
-from corepin.graph.load import constant, constant_tensor
+from corepin.graph.load import constant, constant_tensor, describe, opset_of
 from corepin.graph.rows import rules  # noqa: F401  (importing fills RULES)
 from corepin.graph.rows.flow import MAX_CONTENT, Flow, MixingError, UnknownError, holding
 from corepin.graph.rows.numbering import apply_numbered
@@ -64,10 +64,6 @@ def follow_shapes(model: ir.Model, inputs: Mapping[ir.Value, Shape]) -> dict[ir.
             if isinstance(flow := walk.flows[value], str) or flow.known_shape is None:
                 walk.flows[value] = _declared_flow(value)
     return {value: flow for value, flow in walk.flows.items() if isinstance(flow, Flow)}
-
-
-def opset_of(model: ir.Model) -> int:
-    return model.opset_imports.get("", model.opset_imports.get("ai.onnx", _FIRST_OPSET))
 
 
 def _declared_flow(value: ir.Value) -> Flow:
@@ -183,10 +179,3 @@ def _constant_flow(value: ir.Value) -> Flow:
         return Flow(None)
     content = constant(value) if tensor.dtype in _FOLLOWED_TYPES and tensor.size <= MAX_CONTENT else None
     return Flow(tuple(tensor.shape.numpy())) if content is None else holding(content.astype(object))
-
-
-def describe(node: ir.Node) -> str:
-    operator = quote(node.op_type)[1:-1]
-    if node.name or not node.outputs:
-        return f"{operator} node {quote(node.name)}"
-    return f"{operator} node that makes {quote(node.outputs[0].name)}"

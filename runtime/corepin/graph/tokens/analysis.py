@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from corepin.errors import quote, summarize
-from corepin.graph.load import constant, constant_tensor
-from corepin.graph.rows.analysis import describe, follow_shapes, opset_of
+from corepin.graph.load import constant, constant_tensor, describe, opset_of
+from corepin.graph.rows.analysis import follow_shapes
 from corepin.graph.rows.flow import Flow, MixingError, Opaque
 from corepin.graph.rows.sizes import Shape, involves, unknown
 from corepin.graph.tokens import positionwise  # noqa: F401  (importing fills RULES)

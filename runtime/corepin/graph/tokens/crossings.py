@@ -242,9 +242,6 @@ def _matmul(step: TokenStep) -> Fact:
         rank = step[index].rank
         return ["k"] if rank == 1 else [*range(2 - rank, 0), *(pair[::-1] if step.attribute(flag) else pair)]
 
-    # onnxruntime folds a Transpose, even a distant one, into such a product and then reads across positions.
-    if 1 in (step[0].rank, step[1].rank) and (step.fact(0).axes or step.fact(1).axes):
-        raise MixingError("multiplies by a vector, which onnxruntime can get wrong; make that a matrix of one column")
     first, second = labels(0, "mk", "transA"), labels(1, "kn", "transB")
     stack = range(2 - max(len(first), len(second), 2), 0)
     result = _contracted(step, [first, second], [*stack, *(name for name in "mn" if name in (*first, *second))])
