@@ -17,6 +17,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 from onnx_ir.passes.common import ShapeInferencePass
 
+from corepin.engines.onnxruntime import FAULTY_OPTIMIZERS
 from corepin.errors import RunError
 from corepin.planning.batching import prove
 from corepin.running.batch import Padding, run_jobs
