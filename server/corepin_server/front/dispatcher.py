@@ -49,6 +49,13 @@ class Dispatcher:
     def waiting(self) -> int:
         return len(self._line) + sum(len(outlet.line) for outlet in self._detours.values())
 
+    @property
+    def detour_used(self) -> float:
+        others = [each for each in self._detours.values() if each.target not in self._plan.primaries]
+        if any(each.line or (each.channel and each.channel.in_flight) for each in others):
+            return monotonic()
+        return max((each.used for each in others), default=0.0)
+
     def enqueue(self, request: InferRequest) -> None:
         line = self._line
         if self.fallback.failures and (detour := self.fallback.bypass()):

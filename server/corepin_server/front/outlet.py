@@ -53,6 +53,7 @@ class Outlet:
         self._retry_at = 0.0
         self._unanswered_hellos = 0
         self._exclusive = False
+        self.used = 0.0
 
     def dispatch(self, most: int | None = None) -> None:
         """Hand the worker what it has room for; with `most`, only one batch of up to that many, to a free lane."""
@@ -70,7 +71,7 @@ class Outlet:
             if not self._batching.speeds_up:
                 share = max(1, len(line) // (_LONG_QUEUE_BATCHES * channel.lanes))
             batch = take_batch(line, self._batching, min(share, most or MOST_JOBS, MOST_JOBS))
-            self._exclusive = batch[0].alone
+            self._exclusive, self.used = batch[0].alone, monotonic()
             self._last_was_trivial = self._is_light and batch[0].size * len(batch) < _TRIVIAL_BYTES
             try:
                 channel.send(batch, [(request.form.job, request.datas) for request in batch])

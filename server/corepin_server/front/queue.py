@@ -98,7 +98,8 @@ class SessionQueue:
         assert self.dispatcher is not None
         dispatcher, channel = self.dispatcher, self.dispatcher.outlets[0].channel
         totals = tuple(channel.totals) if channel else ()
-        return Activity(self._pending, dispatcher.waiting, self._last_used, dispatcher.fallback.bypassing, totals)
+        bypassing = dispatcher.fallback.bypassing
+        return Activity(self._pending, dispatcher.waiting, self._last_used, bypassing, totals, dispatcher.detour_used)
 
     async def drain(self) -> None:
         self._shared.forget(self)

@@ -96,6 +96,8 @@ class Activity:
     bypassing: bool = False
     partition_seconds: tuple[float, ...] = ()
     """The primary worker's running totals, as of its last reply."""
+    detour_used: float = 0.0
+    """When work last went to a target that is not a primary, on the monotonic clock: now, if some is pending."""
 
 
 @dataclass(frozen=True)
