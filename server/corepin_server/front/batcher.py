@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 from corepin.running.batch import BatchPlan
-from corepin_server.front.form import Form
+from corepin_server.protocol.form import Form
 from corepin_server.protocol.request import InferRequest
 
 Line = deque[InferRequest]

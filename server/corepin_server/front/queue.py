@@ -10,9 +10,9 @@ from time import monotonic
 from corepin.errors import CorepinError
 from corepin_server.errors import OverloadedError, SessionGoneError
 from corepin_server.front.dispatcher import Dispatcher
-from corepin_server.front.form import Form, check_form
 from corepin_server.ipc.contract import Activity, Control, Generation, SessionInfo, SessionKey
 from corepin_server.options import ServeOptions
+from corepin_server.protocol.form import Form, check_form
 from corepin_server.protocol.request import InferRequest
 from corepin_server.tasks import spawn
 from corepin_server.telemetry.stats import ModelStats

@@ -14,11 +14,11 @@ from corepin.process import outcome
 from corepin.signature import MAX_RANK, Shape
 from corepin_server.ipc.mailbox import Data
 from corepin_server.proto import pb
+from corepin_server.protocol.form import Head
 from corepin_server.protocol.raw import checked_raw, describe, join_strings, narrowed, to_raw, wrong_count
 from corepin_server.protocol.request import (
     MAX_PARAMETERS,
     MAX_TENSORS,
-    Head,
     check_counts,
     refuse_shared_memory,
     requested_output,

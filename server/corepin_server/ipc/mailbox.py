@@ -22,7 +22,7 @@ from typing import Any, cast
 
 from corepin.process import memory_file
 from corepin_server.errors import UndeliveredError
-from corepin_server.ipc.pieces import Pieces, views_of
+from corepin_server.ipc.chunks import Chunks, views_of
 
 Data = bytes | memoryview | pickle.PickleBuffer
 
@@ -46,8 +46,8 @@ _CLEAR = bytes(_STARTED.size + MOST_JOBS)
 
 def sendable(data: Any) -> Data:
     """A contiguous buffer in the form that crosses fastest: a large one is copied once, straight into the slot."""
-    if type(data) is Pieces:
-        # Only a mailbox reads an input's data from here on, and it takes pieces.
+    if type(data) is Chunks:
+        # Only a mailbox reads an input's data from here on, and it takes chunks.
         return cast(Data, data) if len(data) >= _OUT_OF_BAND_BYTES else bytes(data)
     view = memoryview(data)
     return pickle.PickleBuffer(view) if view.nbytes >= _OUT_OF_BAND_BYTES else view.tobytes()

@@ -12,8 +12,8 @@ import numpy as np
 from corepin.datatype import Array, DataType
 from corepin.errors import InvalidInputError, quote
 from corepin.signature import MAX_RANK, Shape
+from corepin_server.ipc.chunks import Chunks
 from corepin_server.ipc.mailbox import Data, sendable
-from corepin_server.ipc.pieces import Pieces
 
 MAX_ELEMENTS = 2**31 - 1
 MAX_STRINGS = 2**20
@@ -48,7 +48,7 @@ def wrong_count(name: str, shape: Sequence[int], found: int) -> InvalidInputErro
     )
 
 
-def checked_raw(name: str, datatype: str, shape: Sequence[int], data: bytes | memoryview | Pieces) -> Data:
+def checked_raw(name: str, datatype: str, shape: Sequence[int], data: bytes | memoryview | Chunks) -> Data:
     """Strings are counted later, by the worker, since that takes a step for each."""
     known, count = describe(name, datatype, shape)
     if known is not DataType.BYTES and len(data) != (needed := count * known.dtype.itemsize):

@@ -10,20 +10,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from corepin.errors import CorepinError, InvalidInputError, quote
 from corepin.running.fallback import Detour
-from corepin.signature import Shape
 from corepin_server.errors import TooLargeError, status_of
 from corepin_server.ipc.contract import RawTensor
 from corepin_server.ipc.mailbox import Data, sendable
+from corepin_server.protocol.form import Form, Head
 from corepin_server.tasks import spawn
 from corepin_server.telemetry.stats import ModelStats
 from corepin_server.telemetry.tracing import Attempt, Timeline, Tracer
 
 if TYPE_CHECKING:
-    from corepin_server.front.form import Form
     from corepin_server.front.queue import SessionQueue
 
-Head = tuple[str, str, Shape]
-"""An input's name, datatype and shape."""
 Sending = Awaitable[None]
 LOWEST_PRIORITY = 2**64
 MAX_TENSORS = 1024

@@ -31,14 +31,14 @@ async def _service(request: Request) -> Service:
     return service
 
 
-Served = Annotated[Service, Depends(_service)]
+Injected = Annotated[Service, Depends(_service)]
 
 
-async def _may_use(request: Request, service: Served) -> None:
+async def _may_use(request: Request, service: Injected) -> None:
     service.access.check_use(request.headers.raw)
 
 
-async def _may_control(request: Request, service: Served) -> None:
+async def _may_control(request: Request, service: Injected) -> None:
     service.access.check_control(request.headers.raw)
 
 
@@ -69,18 +69,18 @@ def _for_model(router: APIRouter, method: str, suffix: str, extra: dict[str, Any
 
 
 @health.get("/v2/health/live")
-async def live(service: Served) -> Response:
+async def live(service: Injected) -> Response:
     return _json({"live": True, "ready": service.router.ready})
 
 
 @health.get("/v2/health/ready")
-async def ready(service: Served) -> Response:
+async def ready(service: Injected) -> Response:
     """200 once every model asked for at start can answer; 503 before that, and when stopping."""
     return _json({"live": True, "ready": service.router.ready}, 200 if service.router.ready else 503)
 
 
 @_for_model(health, "GET", "/ready")
-async def model_ready(name: str, request: Request, service: Served) -> Response:
+async def model_ready(name: str, request: Request, service: Injected) -> Response:
     """503 for a model that is loading or broken, and 404 for one that is unknown."""
     if queries.is_model_ready(service.router, name, _version(request)):
         return _json({"name": name, "ready": True})
@@ -98,7 +98,7 @@ class _Reply(asyncio.Future[Response]):
 
 
 @_for_model(inference, "POST", "/infer", openapi.INFER_OPERATION)
-async def infer(name: str, request: Request, service: Served) -> Response:
+async def infer(name: str, request: Request, service: Injected) -> Response:
     """Run the model on the tensors, as JSON or with Triton's binary extension."""
     reply = _Reply()
     call = HttpInfer(service, reply, name, _version(request))
@@ -125,33 +125,33 @@ async def server_metadata() -> Response:
 
 
 @models.get("/v2/models/stats")
-async def all_statistics(service: Served) -> Response:
+async def all_statistics(service: Injected) -> Response:
     return _json(await queries.statistics(service.router, "", ""))
 
 
 @_for_model(models, "GET", "")
-async def model_metadata(name: str, request: Request, service: Served) -> Response:
+async def model_metadata(name: str, request: Request, service: Injected) -> Response:
     return _json(await queries.model_metadata(service.router, name, _version(request)))
 
 
 @_for_model(models, "GET", "/config")
-async def model_configuration(name: str, request: Request, service: Served) -> Response:
+async def model_configuration(name: str, request: Request, service: Injected) -> Response:
     return _json(config_json(await queries.configuration(service.router, name, _version(request))))
 
 
 @_for_model(models, "GET", "/stats")
-async def model_statistics(name: str, request: Request, service: Served) -> Response:
+async def model_statistics(name: str, request: Request, service: Injected) -> Response:
     return _json(await queries.statistics(service.router, name, _version(request)))
 
 
 @models.get("/v2/corepin/models/{name}/example")
-async def example(name: str, service: Served) -> Response:
+async def example(name: str, service: Injected) -> Response:
     """An infer request that fits the model."""
     return _json(await queries.example_request(service.router, name))
 
 
 @models.get("/v2/corepin/sessions")
-async def sessions(service: Served) -> Response:
+async def sessions(service: Injected) -> Response:
     """One row a session: its backend and why it won, its cores, and whether it batches."""
     return _json(await service.router.control.sessions())
 
@@ -173,19 +173,19 @@ async def _control_body(request: Request) -> _ControlBody:
 
 
 @models.post("/v2/repository/index")
-async def index(request: Request, service: Served) -> Response:
+async def index(request: Request, service: Injected) -> Response:
     return _json(await queries.index(service.router, (await _control_body(request)).ready))
 
 
 @control.post("/v2/repository/models/{name}/load")
-async def load(name: str, request: Request, service: Served) -> Response:
+async def load(name: str, request: Request, service: Injected) -> Response:
     """Load the model, or its changes, beside what is serving. Needs `--model-control-mode explicit`."""
     await queries.load(service.router, name, (await _control_body(request)).parameters)
     return Response()
 
 
 @control.post("/v2/repository/models/{name}/unload")
-async def unload(name: str, service: Served) -> Response:
+async def unload(name: str, service: Injected) -> Response:
     await service.router.control.unload(name)
     return Response()
 

@@ -14,16 +14,17 @@ from isal import isal_zlib as zlib
 from corepin.errors import InvalidInputError, quote, summarize
 from corepin.signature import Shape
 from corepin_server.errors import TooLargeError
+from corepin_server.ipc.chunks import Chunks
 from corepin_server.ipc.mailbox import Data
-from corepin_server.ipc.pieces import Pieces
+from corepin_server.protocol.form import Head
 from corepin_server.protocol.raw import checked_raw
-from corepin_server.protocol.request import Head, check_counts, refuse_shared_memory, requested_output, whole_number
+from corepin_server.protocol.request import check_counts, refuse_shared_memory, requested_output, whole_number
 from corepin_server.rest.json_values import from_python, from_text, parse_leniently
 
 T = TypeVar("T")
 P = TypeVar("P")
 Parameters = dict[str, Any] | None
-Binary = memoryview | Pieces | None
+Binary = memoryview | Chunks | None
 _NULL = msgspec.Raw(b"null")
 _LONG_BYTES = 16 * 1024
 _DATA_ARRAY = re.compile(rb'"data"\s*:\s*(?=\[)')
@@ -57,7 +58,7 @@ Decoded = tuple[str, Parameters, tuple[Head, ...], list[Data], tuple[tuple[str, 
 _decode_strictly = msgspec.json.Decoder(Body[msgspec.Raw, str | int | float | bool | None]).decode
 
 
-def decode_request(content: bytes | memoryview | Pieces, json_length: int | None) -> Decoded:
+def decode_request(content: bytes | memoryview | Chunks, json_length: int | None) -> Decoded:
     """With Triton's binary extension, `json_length` bytes of JSON are followed by the inputs' raw data."""
     text = content
     binary: Binary = None
@@ -66,7 +67,7 @@ def decode_request(content: bytes | memoryview | Pieces, json_length: int | None
             raise InvalidInputError(
                 f"Inference-Header-Content-Length is {json_length}; the body has {len(content)} bytes"
             )
-        whole = content if isinstance(content, Pieces) else memoryview(content)
+        whole = content if isinstance(content, Chunks) else memoryview(content)
         text, binary = whole[:json_length], whole[json_length:]
     if not isinstance(text, bytes):
         text = bytes(text)

@@ -16,9 +16,9 @@ from corepin_server.access import Access
 from corepin_server.errors import OverloadedError, TooLargeError, UnsupportedEncodingError, status_of
 from corepin_server.front.helpers import INLINE_BYTES, Helpers
 from corepin_server.front.router import Router
+from corepin_server.ipc.chunks import Chunks
 from corepin_server.ipc.contract import RawTensor
 from corepin_server.ipc.mailbox import Data, sendable
-from corepin_server.ipc.pieces import Pieces
 from corepin_server.protocol.raw import checked_raw, join_strings
 from corepin_server.protocol.request import InferRequest, Sending
 from corepin_server.rest.decoding import Decoded, decode_compressed, decode_request
@@ -115,7 +115,7 @@ class HttpInfer(InferRequest):
     def finish(self) -> None:
         if self.done:
             return
-        content = b"".join(self._chunks) if self.size <= _UNCOUNTED_BYTES else Pieces(self._chunks)
+        content = b"".join(self._chunks) if self.size <= _UNCOUNTED_BYTES else Chunks(self._chunks)
         json_length = self._json_length
         self._chunks = []
         if self._compressed or json_length == 0 or (json_length or len(content)) > INLINE_BYTES:
@@ -186,7 +186,7 @@ class HttpInfer(InferRequest):
             self._release_body()
         self._service.router.submit(self)
 
-    async def _decode_slowly(self, content: bytes | Pieces) -> None:
+    async def _decode_slowly(self, content: bytes | Chunks) -> None:
         service = self._service
         try:
             if self._json_length == 0:

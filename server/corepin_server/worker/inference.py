@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from corepin.datatype import Array, DataType
 from corepin.engines import Runner
 from corepin.errors import CorepinError, OutOfMemoryError
 from corepin.running.batch import Job, run_jobs
 from corepin_server.ipc.contract import JobResult, RawTensor, WireJob, WorkerSpec
 from corepin_server.protocol.raw import from_raw, to_raw
-from corepin_server.worker.classification import top_classes
 
 
 class Inference:
@@ -101,4 +102,22 @@ class Inference:
         batched = array.ndim > 1
         if triton and (triton.max_batch_size or triton.unbatched):
             batched = not triton.unbatched
-        return top_classes(array, classes, triton.labels.get(name, ()) if triton else (), batched)
+        return _top_classes(array, classes, triton.labels.get(name, ()) if triton else (), batched)
+
+
+def _top_classes(scores: Array, count: int, labels: Sequence[str], batched: bool) -> Array:
+    """Triton's classification extension: the top values as "score:index:label" strings."""
+    rows = len(scores) if batched else 1
+    is_float = DataType.of(scores.dtype).is_float
+    table: Array = (scores.astype(np.float64) if is_float else scores).reshape(rows, scores.size // max(rows, 1))
+    # Inverting an integer reverses its order without overflow, and a stable sort keeps ties by index.
+    order = np.argsort(-table if is_float else ~table, axis=1, kind="stable")[:, :count]
+    texts = [
+        (f"{score:f}" if is_float else f"{score:d}")
+        + f":{index}"
+        + (f":{labels[index]}" if index < len(labels) else "")
+        for index, score in zip(
+            order.ravel().tolist(), np.take_along_axis(table, order, 1).ravel().tolist(), strict=True
+        )
+    ]
+    return np.array([text.encode() for text in texts], dtype=object).reshape(order.shape if batched else -1)

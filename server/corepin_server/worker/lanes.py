@@ -1,14 +1,16 @@
-"""A lane's loop. All lanes read one socket, so the kernel hands each batch to whichever is free."""
+"""A worker's lanes. They all read one socket, so the kernel hands each batch to whichever is free."""
 
 from __future__ import annotations
 
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from corepin.datatype import Array
+from corepin.engines import Runner
 from corepin_server.errors import UndeliveredError
 from corepin_server.ipc.mailbox import HELLO, Mailbox, close_all, read_notice, write_notice
 
@@ -16,6 +18,8 @@ Handler = Callable[[list[Any], Sequence[int]], list[Any]]
 """Takes a batch's jobs and their live "withdrawn" flags, and returns one result for each job."""
 Totals = Callable[[], Sequence[float]]
 """Running totals that go out with every reply."""
+_CALM_RUNS = 3
+"""Lanes that are all busy still finish together now and then; that is no lone caller."""
 
 
 class Inbox:
@@ -77,3 +81,28 @@ def _is_closed(reply: socket.socket) -> bool:
         return not reply.recv(1, socket.MSG_DONTWAIT)
     except OSError as error:
         return not isinstance(error, BlockingIOError)
+
+
+class WideLane:
+    """Lends the idle lanes' cores to a lone caller, for the least latency, as long as runs do not overlap."""
+
+    def __init__(self) -> None:
+        self.runner: Runner | None = None
+        self._running: list[None] = []
+        self._runs_alone = _CALM_RUNS
+
+    def beside(self, narrow: Runner) -> Runner:
+        running = self._running
+
+        def run(inputs: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
+            # Appending is atomic, so two lanes never both find themselves alone.
+            running.append(None)
+            try:
+                alone = len(running) == 1
+                self._runs_alone = self._runs_alone + 1 if alone else 0
+                wide = self.runner if alone and self._runs_alone > _CALM_RUNS else None
+                return (wide or narrow)(inputs, outputs)
+            finally:
+                running.pop()
+
+        return run

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import resource
 import socket
 import threading
 import time
@@ -11,7 +12,10 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+import psutil
 
 from corepin.cpu import pin_thread, thread_ids
 from corepin.delegates.network import PartitionedNetwork
@@ -27,9 +31,7 @@ from corepin.schedule import ForwardType
 from corepin_server.ipc.contract import WorkerSpec
 from corepin_server.ipc.messages import send_object
 from corepin_server.worker.inference import Inference
-from corepin_server.worker.lanes import Inbox
-from corepin_server.worker.limits import cap_memory, volunteer_for_oom_killer
-from corepin_server.worker.widening import WideLane
+from corepin_server.worker.lanes import Inbox, WideLane
 
 _HELPER_IDLE_SECONDS = 1.0
 
@@ -51,7 +53,7 @@ def run_worker(status: socket.socket, requests: socket.socket, spec: WorkerSpec)
     trim_heap()
     # Device drivers map far more than they use.
     if spec.target.backend.type is ForwardType.CPU:
-        cap_memory(spec.memory_growth)
+        _cap_memory(spec.memory_growth)
     send_object(status, lane_threads)
     threading.Event().wait()
 
@@ -60,7 +62,7 @@ def run_task(status: socket.socket, memory_growth: int, nice: int, function: Cal
     """Reports `function(*args)`, for work that must stay out of the front end, such as making a plan."""
     _prepare()
     os.nice(nice)
-    cap_memory(memory_growth)
+    _cap_memory(memory_growth)
     send_object(status, outcome(function, *args))
 
 
@@ -83,15 +85,24 @@ def run_helper(status: socket.socket, requests: socket.socket, memory_growth: in
     keep_heap(128 * 2**20)
     worked = threading.Event()
     threading.Thread(target=trim_when_idle, daemon=True).start()
-    cap_memory(memory_growth)
+    _cap_memory(memory_growth)
     send_object(status, None)
     Inbox(requests).serve(call_each)
 
 
 def _prepare() -> None:
-    volunteer_for_oom_killer()
+    # A child can be replaced with no request lost; the front end cannot.
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
     # The supervisor logs each line that a child prints.
     logging.basicConfig(format="%(message)s")
+
+
+def _cap_memory(growth: int) -> None:
+    """Let the heap grow by at most `growth` more bytes, so that a run past that fails instead of the machine."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    cap = psutil.Process().memory_info().data + growth
+    resource.setrlimit(resource.RLIMIT_DATA, (cap if soft == resource.RLIM_INFINITY else min(cap, soft), hard))
 
 
 class _Worker:

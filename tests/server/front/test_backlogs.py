@@ -5,9 +5,9 @@ import socket
 import grpc
 import numpy as np
 import pytest
-from tests.server.pool.test_overload import count, raw_post
 
 from corepin_server.proto import pb
+from tests.server.front.test_overload import count, raw_post
 from tests.support.daemon import Daemon, wait_until
 from tests.support.engines import random
 from tests.support.graphs import save

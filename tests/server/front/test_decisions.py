@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 from corepin.running.batch import BatchPlan
 from corepin_server.front.batcher import slow_share, take_batch
-from corepin_server.front.form import Form
+from corepin_server.protocol.form import Form
 from corepin_server.supervisor import eviction, policy
 from corepin_server.supervisor.watchdog import diagnose
 

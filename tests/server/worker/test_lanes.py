@@ -1,7 +1,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from corepin_server.worker.widening import WideLane
+from corepin_server.worker.lanes import WideLane
 
 
 def answering(name, entered=None, release=None):

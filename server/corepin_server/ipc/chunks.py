@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 
-class Pieces:
+class Chunks:
     """Reads like bytes, as far as `len`, slices and `bytes` go."""
 
     def __init__(self, chunks: Sequence[bytes], starts: Sequence[int] = (), span: range | None = None) -> None:
@@ -19,15 +19,15 @@ class Pieces:
     def __len__(self) -> int:
         return len(self._span)
 
-    def __getitem__(self, part: slice) -> Pieces:
-        return Pieces(self._chunks, self._starts, self._span[part])
+    def __getitem__(self, part: slice) -> Chunks:
+        return Chunks(self._chunks, self._starts, self._span[part])
 
     def __bytes__(self) -> bytes:
         return b"".join(self.views())
 
     def __reduce__(self) -> tuple[Any, ...]:
         carrier = _Carrier()
-        carrier.pieces = self
+        carrier.chunks = self
         return memoryview, (pickle.PickleBuffer(carrier),)
 
     def views(self) -> list[memoryview]:
@@ -39,9 +39,9 @@ class Pieces:
 class _Carrier(bytes):
     """Pickle passes only a true buffer out of band, so this empty one stands in."""
 
-    pieces: Pieces
+    chunks: Chunks
 
 
 def views_of(buffer: pickle.PickleBuffer) -> list[memoryview]:
     view = buffer.raw()
-    return view.obj.pieces.views() if isinstance(view.obj, _Carrier) else [view]
+    return view.obj.chunks.views() if isinstance(view.obj, _Carrier) else [view]

@@ -11,7 +11,9 @@ from corepin.errors import InvalidInputError
 from corepin.running.batch import BatchPlan
 from corepin.signature import Shape, TensorSpec
 from corepin_server.ipc.contract import JobForm, SessionInfo
-from corepin_server.protocol.request import Head
+
+Head = tuple[str, str, Shape]
+"""An input's name, datatype and shape."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
