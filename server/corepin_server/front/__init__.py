@@ -1,1 +1,1 @@
-"""The half of the pool that lives in each front end: routing, queueing and batching."""
+"""What a request passes through in a front end, one way: router, admission, scheduler, channel."""

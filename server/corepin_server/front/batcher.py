@@ -1,4 +1,4 @@
-"""Which waiting requests form the next batch. The oldest is always in it, so none starves, and none ever waits."""
+"""When a batch goes, how large it is, and who is in it. The oldest request always is, and there is no timer."""
 
 from __future__ import annotations
 
@@ -7,12 +7,39 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import islice
 
+from corepin.planning.plan import Plan
 from corepin.running.batch import BatchPlan
+from corepin_server.ipc.mailbox import MOST_JOBS
 from corepin_server.protocol.form import Form
 from corepin_server.protocol.request import InferRequest
 
 Line = deque[InferRequest]
 _LOOKAHEAD = 64
+_WORTH_SHARING_SECONDS = 500e-6
+_LIGHT_SECONDS = 30e-6
+_TRIVIAL_BYTES = 32 * 1024
+_LONG_QUEUE_BATCHES = 2
+
+
+def batch_size(line: Line, plan: Plan, lanes: int, in_flight: dict[int, list[InferRequest]], most: int = 0) -> int:
+    """How many requests the next batch may take, or 0 if it should wait. With `most`, it goes only to a free lane."""
+    batching, seconds, free = plan.batching, plan.run_seconds or 1.0, lanes
+    if in_flight:
+        sent, form = in_flight[next(reversed(in_flight))], line[0].form
+        if sent[0].alone or line[0].alone:
+            return 0
+        # After a trivial batch its lane is free again sooner than another wakes up, and meanwhile the next one grows.
+        trivial = batching.enabled and seconds < _LIGHT_SECONDS and sent[0].size * len(sent) < _TRIVIAL_BYTES
+        free = (1 if trivial else lanes) - len(in_flight)
+        if free <= 0:
+            could_grow = len(line) < _LOOKAHEAD if form.length else len(line) * form.rows < batching.max_rows
+            if most or (could_grow and batching.speeds_up and form.batch_key is not None):
+                return 0
+    if not batching.speeds_up:
+        share = len(line) // (_LONG_QUEUE_BATCHES * lanes) or 1
+    else:
+        share = -(-len(line) // free) if free > 1 and seconds >= _WORTH_SHARING_SECONDS else MOST_JOBS
+    return min(share, most or MOST_JOBS, MOST_JOBS)
 
 
 def take_batch(line: Line, plan: BatchPlan, most: int) -> list[InferRequest]:
@@ -37,16 +64,6 @@ def take_batch(line: Line, plan: BatchPlan, most: int) -> list[InferRequest]:
         batch.append(line.popleft())
     line.extendleft(reversed(passed_over))
     return batch
-
-
-def fills_a_batch(line: Line, plan: BatchPlan) -> bool:
-    """Whether waiting for a free lane could not make the next batch any better."""
-    form = line[0].form
-    if form.batch_key is None or not plan.speeds_up:
-        return True
-    if form.length:
-        return len(line) >= _LOOKAHEAD
-    return len(line) * form.rows >= plan.max_rows
 
 
 def slow_share(waiting: int, fast_seconds: float, slow_seconds: float) -> int:

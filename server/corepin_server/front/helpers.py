@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from corepin.errors import CorepinError
 from corepin_server.errors import CancelledError, OverloadedError, UnavailableError, UndeliveredError
-from corepin_server.front.channel import Channel
+from corepin_server.front.channel import Channel, ChannelLostError
 from corepin_server.ipc.contract import Control
 from corepin_server.protocol.request import InferRequest
 from corepin_server.tasks import spawn
@@ -89,10 +89,9 @@ class Helpers:
 
     async def _start(self) -> None:
         try:
-            link = await self._control.start_helper()
-            channel = Channel(link, self._control, self._on_reply, self._on_lost, self._on_undelivered)
-            self._channels.append(channel)
-            await channel.greeted.wait()
+            channel: Channel[_Call] = Channel(await self._control.start_helper())
+            if await channel.open(self._control, self._read, channel):
+                self._channels.append(channel)
         except (CorepinError, OSError) as error:
             while self._waiting and not self._channels:
                 self._next().settle(UnavailableError(f"cannot start a decoder: {error}"))
@@ -100,20 +99,17 @@ class Helpers:
         self._starting = False
         self._dispatch()
 
-    def _on_reply(self, calls: list[_Call], started: float, ended: float, results: list[Any]) -> None:
-        calls[0].settle(results[0])
-        self._dispatch()
-
-    def _on_undelivered(self, calls: list[_Call], started: float) -> None:
-        calls[0].settle(UndeliveredError())
-        self._dispatch()
-
-    def _on_lost(self, channel: Channel[_Call], batches: list[tuple[list[_Call], float]]) -> None:
-        self._channels.remove(channel)
-        for (call,), started in batches:
-            call.tries += bool(started)
-            if call.tries > _TRIES:
-                call.settle(CorepinError("the decoder died on this request every time"))
-            else:
-                self._waiting[call.request.model].appendleft(call)
+    def _read(self, channel: Channel[_Call]) -> None:
+        try:
+            if reply := channel.receive():
+                (call,), _, _, results = reply
+                call.settle(results[0] if results else UndeliveredError())
+        except ChannelLostError as lost:
+            self._channels.remove(channel)
+            for (call,), started in lost.batches:
+                call.tries += bool(started)
+                if call.tries > _TRIES:
+                    call.settle(CorepinError("the decoder died on this request every time"))
+                else:
+                    self._waiting[call.request.model].appendleft(call)
         self._dispatch()

@@ -1,4 +1,4 @@
-"""A front end's table of models, and the way from a decoded request to its session's queue."""
+"""A front end's table of models, and the way from a decoded request to its session."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ from collections.abc import Mapping
 from time import monotonic
 from typing import Any
 
-from corepin.errors import InvalidInputError, quote
-from corepin.running.target import Target
+from corepin.errors import CorepinError, InvalidInputError, quote
 from corepin.schedule import ScheduleConfig
 from corepin.settings import DEFAULT_SCHEDULE
 from corepin_server.errors import DeadlineError, NotFoundError, SessionGoneError
-from corepin_server.front.queue import SessionQueue, Surroundings
+from corepin_server.front.admission import Admission, Spare
+from corepin_server.front.scheduler import Scheduler
 from corepin_server.ipc.contract import Activity, Control, Generation, ModelInfo, SessionInfo, SessionKey
 from corepin_server.options import ServeOptions
 from corepin_server.protocol.parameters import SCHEDULE_PARAMETERS, choose_schedule
 from corepin_server.protocol.request import InferRequest, whole_number
+from corepin_server.tasks import spawn
 from corepin_server.telemetry.stats import UNKNOWN_MODEL, ModelLabels, ModelStats
 
 _KEEP_STATS_SECONDS = 300.0
@@ -24,14 +25,14 @@ _LONGEST_TIMEOUT_SECONDS = 86400.0
 _ALL_QUEUES_TO_ONE = 4
 
 
-class Served:
-    """One model version in the table."""
+class Route:
+    """Where a model's name and version lead."""
 
     def __init__(self, generation: Generation, stats: ModelStats) -> None:
         self.generation, self.stats = generation, stats
         self.name, self.version = generation.labels
         self.schedules = generation.source.settings.schedules
-        self.default_queue: SessionQueue | None = None
+        self.default: Admission | None = None
         self.chosen: dict[object, ScheduleConfig] = {}
 
 
@@ -40,17 +41,16 @@ class Router:
         self.control, self.options = control, options
         self.ready = False
         self.models: dict[str, ModelInfo] = {}
-        self._served: dict[tuple[str, str], Served] = {}
+        self._routes: dict[tuple[str, str], Route] = {}
         """By name and version; the empty version is the latest."""
-        self._queues: dict[SessionKey, SessionQueue] = {}
-        self._draining: set[SessionQueue] = set()
+        self._admissions: dict[SessionKey, Admission] = {}
+        self._draining: set[Admission] = set()
         self._stats = {UNKNOWN_MODEL: ModelStats()}
-        spare_bytes = _ALL_QUEUES_TO_ONE * options.max_queue_bytes
-        self._shared = Surroundings(control, options, self.submit, self._forget, spare_bytes)
+        self._spare = Spare(_ALL_QUEUES_TO_ONE * options.max_queue_bytes)
 
-    def find(self, name: str, version: str = "") -> Served:
-        if served := self._served.get((name, version)):
-            return served
+    def find(self, name: str, version: str = "") -> Route:
+        if route := self._routes.get((name, version)):
+            return route
         model = self.models.get(name)
         if model is None:
             raise NotFoundError(f"no model named {quote(name)} is loaded")
@@ -62,46 +62,48 @@ class Router:
     def submit(self, request: InferRequest) -> None:
         """Never raises: whatever happens, the request is answered."""
         try:
-            served = self._locate(request)
+            route = self._locate(request)
             if request.parameters:
-                self._apply_parameters(request, served, request.parameters).submit(request)
+                self._apply_parameters(request, route, request.parameters).submit(request)
             else:
-                (served.default_queue or self._default_queue(served)).submit(request)
+                (route.default or self._default(route)).submit(request)
         except Exception as error:
             request.fail(error)
 
     def refuse(self, request: InferRequest, error: Exception) -> None:
         """Ends a request at whatever stage it is. If it is invalid and its model unknown too, that is the answer."""
         try:
-            if request.queue is None:
+            if request.holder is None:
                 self._locate(request)
+            else:
+                request.holder.withdraw(request)
         except Exception as missing:
             error = missing if request.model and isinstance(error, InvalidInputError) else error
         request.fail(error)
 
     def check_room(self, name: str, version: str, size: int) -> None:
         """Lets a front end refuse a request before it spends anything on it, unless it may name another schedule."""
-        served = self._served.get((name, version)) or self.find(name, version)
-        if served.default_queue is not None and len(served.schedules) == 1:
-            served.default_queue.check_room(size)
+        route = self._routes.get((name, version)) or self.find(name, version)
+        if route.default is not None and len(route.schedules) == 1:
+            route.default.check_room(size)
 
     async def session(self, name: str, version: str) -> SessionInfo:
         """The default session, loaded if need be."""
         while True:
             try:
-                return await asyncio.shield(self._default_queue(self.find(name, version)).opened)
+                return await asyncio.shield(self._default(self.find(name, version)).opening)
             except SessionGoneError:
                 continue
 
-    def _locate(self, request: InferRequest) -> Served:
-        served = self._served.get((request.model, request.version))
-        if served is None:
+    def _locate(self, request: InferRequest) -> Route:
+        route = self._routes.get((request.model, request.version))
+        if route is None:
             request.stats, request.served_version = self._stats[UNKNOWN_MODEL], ""
-            served = self.find(request.model, request.version)
-        request.stats, request.served_version = served.stats, served.version
-        return served
+            route = self.find(request.model, request.version)
+        request.stats, request.served_version = route.stats, route.version
+        return route
 
-    def _apply_parameters(self, request: InferRequest, served: Served, parameters: Mapping[str, Any]) -> SessionQueue:
+    def _apply_parameters(self, request: InferRequest, route: Route, parameters: Mapping[str, Any]) -> Admission:
         if "priority" in parameters:
             request.priority = whole_number("priority", parameters["priority"]) or request.priority
         microseconds = whole_number("timeout", parameters["timeout"]) if "timeout" in parameters else 0
@@ -110,73 +112,105 @@ class Router:
             late = DeadlineError(f"the request's timeout of {microseconds} microseconds has passed")
             if left <= 0:
                 raise late
-            request.timer = asyncio.get_running_loop().call_later(left, request.fail, late)
+            request.timer = asyncio.get_running_loop().call_later(left, self.refuse, request, late)
         if SCHEDULE_PARAMETERS.isdisjoint(parameters):
-            return served.default_queue or self._default_queue(served)
+            return route.default or self._default(route)
         wording = repr([item for item in parameters.items() if item[0] in SCHEDULE_PARAMETERS])
-        schedule = served.chosen.get(wording)
+        schedule = route.chosen.get(wording)
         if schedule is None:
-            schedule = choose_schedule(served.name, served.schedules, parameters, self.options.request_overrides)
-            if len(served.chosen) < 256 and len(wording) < 512:
-                served.chosen[wording] = schedule
-        return self._queue(served, schedule)
+            schedule = choose_schedule(route.name, route.schedules, parameters, self.options.request_overrides)
+            if len(route.chosen) < 256 and len(wording) < 512:
+                route.chosen[wording] = schedule
+        return self._admission(route, schedule)
 
-    def _default_queue(self, served: Served) -> SessionQueue:
-        served.default_queue = self._queue(served, served.schedules[DEFAULT_SCHEDULE])
-        return served.default_queue
+    def _default(self, route: Route) -> Admission:
+        route.default = self._admission(route, route.schedules[DEFAULT_SCHEDULE])
+        return route.default
 
-    def _queue(self, served: Served, schedule: ScheduleConfig) -> SessionQueue:
-        key = SessionKey(served.generation.id, schedule)
-        queue = self._queues.get(key)
-        if queue is None:
-            queue = self._queues[key] = SessionQueue(key, served.generation, served.stats, self._shared)
-        return queue
+    def _admission(self, route: Route, schedule: ScheduleConfig) -> Admission:
+        key = SessionKey(route.generation.id, schedule)
+        if key not in self._admissions:
+            triton = route.generation.source.triton
+            admission = Admission(route.name, triton.max_batch_size if triton else 0, self.options, self._spare)
+            admission.opening = spawn(self._open(key, route, admission))
+            self._admissions[key] = admission
+        return self._admissions[key]
 
-    def _forget(self, queue: SessionQueue) -> None:
-        if self._queues.get(queue.key) is queue:
-            del self._queues[queue.key]
-        for served in self._served.values():
-            if served.default_queue is queue:
-                served.default_queue = None
+    async def _open(self, key: SessionKey, route: Route, admission: Admission) -> SessionInfo:
+        try:
+            session = await self.control.open_session(key)
+            scheduler = Scheduler(route.name, session, self.control, route.stats, self.options.run_timeout)
+            admission.open(scheduler)
+        except SessionGoneError:
+            self._reroute(admission, admission.take_early())
+            raise
+        except CorepinError as error:
+            self._forget(admission)
+            for request in admission.take_early():
+                request.fail(error)
+            raise
+        spawn(self._reroute_stranded(admission, scheduler))
+        return session
 
-    def _queues_of(self, session: int) -> list[SessionQueue]:
-        return [queue for queue in (*self._queues.values(), *self._draining) if queue.info and queue.info.id == session]
+    async def _reroute_stranded(self, admission: Admission, scheduler: Scheduler) -> None:
+        while (stranded := await scheduler.stranded.get()) is not None:
+            self._reroute(admission, stranded)
+
+    def _reroute(self, admission: Admission, requests: list[InferRequest]) -> None:
+        self._forget(admission)
+        spawn(admission.drain())
+        for request in requests:
+            if not request.done:
+                admission.release(request)
+                request.detour = None
+                self.submit(request)
+
+    def _forget(self, admission: Admission) -> None:
+        """The next request for its session opens it afresh."""
+        self._admissions = {key: each for key, each in self._admissions.items() if each is not admission}
+        for route in self._routes.values():
+            if route.default is admission:
+                route.default = None
+
+    def _opened(self) -> list[tuple[Admission, Scheduler]]:
+        return [(each, each.scheduler) for each in (*self._draining, *self._admissions.values()) if each.scheduler]
 
     async def publish(self, name: str, model: ModelInfo | None) -> None:
-        old = {key: self._served.pop(key) for key in list(self._served) if key[0] == name}
+        old = {key: self._routes.pop(key) for key in list(self._routes) if key[0] == name}
         self.models.pop(name, None)
         if model is not None:
             self.models[name] = model
             for _, generation in sorted(model.versions.items()):
-                served = old.get(generation.labels)
-                if served is None or served.generation.id != generation.id:
-                    served = Served(generation, self._stats.setdefault(generation.labels, ModelStats()))
-                self._served[generation.labels] = self._served[name, ""] = served
-        for labels in old.keys() - self._served.keys():
+                route = old.get(generation.labels)
+                if route is None or route.generation.id != generation.id:
+                    route = Route(generation, self._stats.setdefault(generation.labels, ModelStats()))
+                self._routes[generation.labels] = self._routes[name, ""] = route
+        for labels in old.keys() - self._routes.keys():
             # Late enough for a last scrape to see the final counts.
             asyncio.get_running_loop().call_later(_KEEP_STATS_SECONDS, self._drop_stats, labels)
 
     def _drop_stats(self, labels: ModelLabels) -> None:
-        if labels not in self._served:
+        if labels not in self._routes:
             self._stats.pop(labels, None)
 
     async def set_ready(self, ready: bool) -> None:
         self.ready = ready
 
     async def retire(self, session: int) -> None:
-        for queue in self._queues_of(session):
-            self._draining.add(queue)
-            await queue.drain()
-            self._draining.discard(queue)
+        for admission, scheduler in self._opened():
+            if scheduler.session.id == session:
+                self._forget(admission)
+                self._draining.add(admission)
+                await admission.drain()
+                self._draining.discard(admission)
 
     async def reconnect(self, session: int, target: Target) -> None:
-        for queue in self._queues_of(session):
-            for outlet in queue.dispatcher.outlets if queue.dispatcher else ():
-                if outlet.target == target:
-                    await outlet.reconnect()
+        for _, scheduler in self._opened():
+            if scheduler.session.id == session:
+                await scheduler.reconnect(target)
 
     async def activity(self) -> dict[int, Activity]:
-        return {queue.info.id: queue.activity() for queue in (*self._draining, *self._queues.values()) if queue.info}
+        return {scheduler.session.id: admission.activity() for admission, scheduler in self._opened()}
 
     async def stats(self) -> dict[ModelLabels, ModelStats]:
         return self._stats

@@ -27,6 +27,8 @@ from corepin_server.ipc.chunks import Chunks, views_of
 Data = bytes | memoryview | pickle.PickleBuffer
 
 MOST_JOBS = 1024
+SPARE_SLOTS = 2
+"""For batches that wait at the worker, so that a lane need not wait for its front end."""
 HELLO = 2**32
 """In place of a slot: a front end introduces itself, with its reply socket and its memory."""
 

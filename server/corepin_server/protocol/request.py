@@ -6,7 +6,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Mapping, Sequence, Sized
 from time import monotonic
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from corepin.errors import CorepinError, InvalidInputError, quote
 from corepin.running.fallback import Detour
@@ -18,9 +18,6 @@ from corepin_server.tasks import spawn
 from corepin_server.telemetry.stats import ModelStats
 from corepin_server.telemetry.tracing import Attempt, Timeline, Tracer
 
-if TYPE_CHECKING:
-    from corepin_server.front.queue import SessionQueue
-
 Sending = Awaitable[None]
 LOWEST_PRIORITY = 2**64
 MAX_TENSORS = 1024
@@ -29,6 +26,18 @@ MAX_ID_LENGTH = 4096
 MAX_CONTROL_BYTES = 2**20
 
 log = logging.getLogger("corepin")
+
+
+class Holder(Protocol):
+    """What has admitted a request, and counts it until it ends."""
+
+    def hold(self, request: InferRequest, size: int) -> None:
+        """Also count the bytes of an answer that is waiting to be encoded."""
+
+    def withdraw(self, request: InferRequest) -> None:
+        """Do not run it, if it has not started."""
+
+    def release(self, request: InferRequest) -> None: ...
 
 
 class InferRequest:
@@ -50,13 +59,13 @@ class InferRequest:
     """Each name with its class count, or 0."""
     arrived: float
 
-    # Set by the pool.
+    # Set on the way to a worker.
     stats: ModelStats
     served_version: str = ""
     form: Form
     priority: int = LOWEST_PRIORITY
     timer: asyncio.TimerHandle | None = None
-    queue: SessionQueue | None = None
+    holder: Holder | None = None
     queued: float = 0.0
     detour: Detour | None = None
     attempts: tuple[Attempt, ...] = ()
@@ -90,6 +99,7 @@ class InferRequest:
                 spawn(self._succeed_after(sending, fallback_reason))
 
     def fail(self, problem: Exception) -> None:
+        """For whoever has the request in hand. `Router.refuse` ends one that may be waiting somewhere."""
         if self.done:
             return
         about = {"model": self.served_version and self.model, "request_id": self.id[:128]}
@@ -101,8 +111,6 @@ class InferRequest:
         code = status_of(error).code
         if code == "INTERNAL" and error is problem:
             log.error("a request failed: %s", error, extra=about)
-        if self.queue is not None:
-            self.queue.withdraw(self)
         self.stats.failed_seconds += self._conclude(code)
         self.respond_with_error(error)
 
@@ -119,8 +127,8 @@ class InferRequest:
         self.done = True
         if self.timer is not None:
             self.timer.cancel()
-        if self.queue is not None:
-            self.queue.release(self)
+        if self.holder is not None:
+            self.holder.release(self)
         seconds = monotonic() - self.arrived
         self.stats.requests[self.protocol, code] += 1
         self.stats.request_seconds.observe(seconds)

@@ -140,8 +140,8 @@ class HttpInfer(InferRequest):
                 work += len(data)  # type: ignore[arg-type]
         if work > (_INLINE_COMPRESSION_BYTES if encoding else INLINE_BYTES):
             tensors = [(shape, sendable(data)) for shape, data in outputs]
-            assert self.queue is not None
-            self.queue.hold(self, work)
+            assert self.holder is not None
+            self.holder.hold(self, work)
             return self._encode_slowly(origin, self.id, specs, tensors, binary, encoding)
         self._send(encode_response(origin, self.id, specs, outputs, binary, encoding))
         return None

@@ -1,48 +1,7 @@
-from collections import deque
 from types import SimpleNamespace
 
-from corepin.running.batch import BatchPlan
-from corepin_server.front.batcher import slow_share, take_batch
-from corepin_server.protocol.form import Form
 from corepin_server.supervisor import eviction, policy
 from corepin_server.supervisor.watchdog import diagnose
-
-
-class Waiting:
-    def __init__(self, rows=1, key="a", length=0, alone=False):
-        self.form, self.size, self.alone = Form(None, (), None, rows, key, length, 8), rows * 100, alone
-
-
-def batches(requests, most=1024, **plan):
-    line, taken = deque(requests), []
-    while line:
-        taken.append(take_batch(line, BatchPlan(True, "", **{"max_rows": 8, **plan}), most))
-    return [sorted(requests.index(each) for each in batch) for batch in taken]
-
-
-def test_a_batch_stops_at_its_rows_its_bytes_or_its_share():
-    assert batches([Waiting(rows) for rows in (3, 4, 2, 20, 1)]) == [[0, 1], [2], [3], [4]]
-    assert batches([Waiting() for _ in range(3)], max_bytes=250) == [[0, 1], [2]]
-    assert batches([Waiting() for _ in range(3)], most=2) == [[0, 1], [2]]
-
-
-def test_other_shapes_and_suspects_are_passed_over_and_keep_their_place():
-    requests = [Waiting(), Waiting(key="b"), Waiting(alone=True), Waiting(key=None), Waiting(), Waiting(key="b")]
-    assert batches(requests) == [[0, 4], [1, 5], [2], [3]]
-
-
-def test_lengths_are_grouped_and_the_oldest_always_goes_first():
-    requests = [Waiting(length=length) for length in (120, 8, 10, 124, 9, 60)]
-    assert batches(requests, overhead=20) == [[0, 3], [1, 2, 4], [5]]
-
-
-def test_the_budget_counts_padding():
-    assert len(batches([Waiting(length=n) for n in (9, 9, 9)], overhead=20, max_bytes=8 * 29)) == 1
-    assert len(batches([Waiting(length=n) for n in (9, 9, 10)], overhead=20, max_bytes=8 * 29)) == 2
-
-
-def test_a_slow_device_takes_only_what_it_finishes_in_time():
-    assert [slow_share(waiting, 1.0, 6.0) for waiting in (1, 6, 7, 70)] == [0, 0, 1, 10]
 
 
 def entry(wanted, older=()):

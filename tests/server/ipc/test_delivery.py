@@ -13,10 +13,7 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 from corepin_server.errors import UndeliveredError, WorkerDiedError
-from corepin_server.front.channel import Channel
-from corepin_server.ipc.contract import WorkerLink
 from corepin_server.ipc.fork_server import ForkServer
-from corepin_server.ipc.mailbox import HELLO, Mailbox, read_notice, write_notice
 from corepin_server.ipc.messages import receive_object, send_object, socket_pair
 from corepin_server.ipc.peer import Peer
 from tests.support.daemon import Daemon, json_request, outputs_of, triton_inputs, wait_until
@@ -127,37 +124,6 @@ def test_a_worker_with_no_room_for_a_front_end_is_reported_and_lives_on(daemon):
     assert (refused.status_code, "file descriptors" in refused.text) == (503, True)
     assert daemon.infer("unmet", inputs)["y"] == 7
     assert daemon.session("unmet")["pid"] == worker
-
-
-@pytest.mark.parametrize("fault", ["repeats a reply", "dies before its notice"])
-def test_a_reply_that_is_not_this_batchs_loses_the_worker(fault):
-    async def scenario():
-        events = asyncio.Queue()
-        ours, theirs = socket_pair()
-        channel = Channel(
-            WorkerLink(0, 1, ours),
-            None,
-            lambda tickets, started, ended, results: events.put_nowait((tickets, results)),
-            lambda _, batches: events.put_nowait(("lost", [tickets for tickets, _ in batches])),
-            lambda *_: events.put_nowait("undelivered"),
-        )
-        (sender, _), (replies, memory) = read_notice(theirs)
-        with theirs, socket.socket(fileno=replies) as reply, open(memory, "rb"):
-            worker = Mailbox(memory, reply, sender, is_worker=True)
-            write_notice(reply, (sender, HELLO))
-            await channel.greeted.wait()
-            channel.send(["first"], [None])
-            _, slot, batch, _ = read_notice(theirs)[0]
-            worker.send(slot, batch, (1.0, 2.0, ["answer"], ()))
-            assert await events.get() == (["first"], ["answer"])
-            channel.send(["second"], [None])
-            if fault == "repeats a reply":
-                worker.send(slot, batch, (1.0, 2.0, ["answer"], ()))
-            else:
-                reply.close()
-            assert await events.get() == ("lost", [["second"]])
-
-    asyncio.run(scenario())
 
 
 @pytest.mark.parametrize("short", ["sender", "receiver"])

@@ -1,0 +1,152 @@
+import asyncio
+from time import monotonic
+
+import pytest
+
+from corepin.errors import LoadError, RunError
+from corepin_server.errors import SessionGoneError, UnavailableError, UndeliveredError
+from corepin_server.front.scheduler import Scheduler
+from corepin_server.protocol.form import check_form
+from corepin_server.telemetry.stats import ModelStats
+from tests.server.front.rig import FAST, REFERENCE, Request, Supervisor, on_a_loop, until
+
+PLAIN = str(REFERENCE)
+
+
+class Rig(Supervisor):
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.stats = ModelStats()
+        self.scheduler = Scheduler("echo", self.session, self, self.stats, 60.0)
+
+    def ask(self, value, width=1, priority=Request.priority):
+        request = Request(value, width)
+        request.form, request.stats = check_form("echo", self.session, 0, request.heads, ()), self.stats
+        request.queued, request.priority = monotonic(), priority
+        self.scheduler.enqueue(request)
+        return request
+
+    async def answer(self, target=REFERENCE):
+        batch = await self.worker(target).take()
+        batch.answer()
+        return batch.values
+
+    async def crash(self, target=REFERENCE):
+        batch = (await self.worker(target).take()).start()
+        self.worker(target).die()
+        return batch.values
+
+
+@on_a_loop
+async def test_requests_that_wait_for_a_lane_share_a_batch_in_order_of_priority():
+    rig = Rig()
+    first, running = rig.ask(0), await rig.worker().take()
+    others = [rig.ask(1), rig.ask(2, priority=5), rig.ask(3, priority=1)]
+    running.answer()
+    assert await rig.answer() == [3, 2, 1]
+    assert await asyncio.gather(first, *others) == [(value, PLAIN) for value in range(4)]
+
+
+@on_a_loop
+async def test_a_withdrawn_request_leaves_its_line_or_is_flagged_at_the_worker():
+    rig = Rig()
+    _, sent = rig.ask(1), rig.ask(2)
+    batch = await rig.worker().take()
+    waiting, _ = rig.ask(3), rig.ask(4)
+    rig.scheduler.withdraw(sent)
+    rig.scheduler.withdraw(waiting)
+    assert (batch.withdrawn, rig.scheduler.activity().waiting) == ([0, 1], 1)
+
+
+@on_a_loop
+async def test_a_failed_run_goes_to_the_backup_whose_use_is_reported():
+    rig = Rig(backup=True)
+    request, batch = rig.ask(1), await rig.worker(FAST).take()
+    assert rig.scheduler.activity().detour_used == 0
+    batch.answer([RunError("no kernel")])
+    batch, pending_at = await rig.worker().take(), monotonic()
+    assert rig.scheduler.activity().detour_used >= pending_at
+    batch.answer()
+    assert (await request, request.reason) == ((1, PLAIN), "openvino/cpu failed: no kernel")
+    answered_by = monotonic()
+    assert pending_at <= rig.scheduler.activity().detour_used <= answered_by
+
+
+@on_a_loop
+async def test_after_a_death_requests_run_alone_and_only_the_killer_fails():
+    rig = Rig()
+    innocent, killer = rig.ask(1), rig.ask(-1)
+    assert [await rig.crash(), await rig.answer(), await rig.crash(), await rig.crash()] == [[1, -1], [1], [-1], [-1]]
+    assert (await innocent, "made every worker" in str(await killer)) == ((1, PLAIN), True)
+
+
+@on_a_loop
+async def test_a_model_that_is_not_retry_safe_repeats_only_what_had_not_started():
+    rig = Rig(retry_safe=False, batches=False)
+    started, waiting = rig.ask(1), rig.ask(2)
+    assert [await rig.crash(), await rig.answer()] == [[1], [2]]
+    assert ("retry_safe" in str(await started), await waiting) == (True, (2, PLAIN))
+
+
+@on_a_loop
+async def test_a_batch_that_cannot_cross_goes_again_one_by_one():
+    rig = Rig()
+    small, large = rig.ask(1), rig.ask(2)
+    (await rig.worker().take()).drop()
+    assert await rig.answer() == [1]
+    (await rig.worker().take()).drop()
+    assert (await small, type(await large)) == ((1, PLAIN), UndeliveredError)
+
+
+@on_a_loop
+async def test_a_reply_that_is_not_this_batchs_loses_the_worker():
+    rig = Rig(retry_safe=False)
+    first, batch = rig.ask(1), await rig.worker().take()
+    batch.answer()
+    await first
+    second, _ = rig.ask(2), await rig.worker().take()
+    batch.answer()
+    assert "died or hung" in str(await second)
+
+
+@pytest.mark.parametrize("fault", ["cannot start", "never greets"])
+@on_a_loop
+async def test_with_no_worker_requests_fail_and_the_next_one_tries_again(fault):
+    rig = Rig()
+    rig.faults[REFERENCE] = [LoadError("damaged")] * (fault == "cannot start")
+    rig.worker().greets = False
+    assert type(await rig.ask(1)) is UnavailableError
+    rig.worker().greets = True
+    request = rig.ask(2)
+    assert (await rig.answer(), await request) == ([2], (2, PLAIN))
+
+
+@on_a_loop
+async def test_a_primary_that_cannot_start_leaves_its_requests_to_the_backup():
+    rig = Rig(backup=True)
+    rig.faults[FAST] = [LoadError("damaged")] * 1000
+    request = rig.ask(1)
+    await rig.answer()
+    assert (await request, request.reason) == ((1, PLAIN), "openvino/cpu is down: damaged")
+
+
+@on_a_loop
+async def test_requests_of_a_session_that_has_gone_are_handed_back():
+    rig = Rig()
+    rig.faults[REFERENCE] = [SessionGoneError()]
+    requests = [rig.ask(1), rig.ask(2)]
+    assert await rig.scheduler.stranded.get() == requests
+
+
+@on_a_loop
+async def test_moving_to_a_new_worker_waits_for_what_the_old_one_owes():
+    rig = Rig()
+    old, owed = rig.ask(1), await rig.worker().take()
+    del rig.workers[REFERENCE]
+    moving = asyncio.create_task(rig.scheduler.reconnect(REFERENCE))
+    await until(lambda: rig.connects == 2)
+    new = rig.ask(2)
+    assert (await rig.answer(), await new, moving.done()) == ([2], (2, PLAIN), False)
+    owed.answer()
+    await moving
+    assert await old == (1, PLAIN)
