@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 from typing import NamedTuple
 
 from corepin.errors import ConfigError, CorepinError, InvalidInputError, LoadError, OutOfMemoryError, RunError
+
+log = logging.getLogger("corepin")
 
 
 class NotFoundError(CorepinError):
@@ -63,6 +66,16 @@ class WorkerDiedError(RunError):
 
 class SessionGoneError(UnavailableError):
     """The session was replaced or evicted meanwhile; routing the request again finds its successor."""
+
+
+def visible(error: Exception, doing: str) -> CorepinError:
+    """What the callers that wait on background work are told when it raises. What nobody foresaw is logged."""
+    if isinstance(error, CorepinError):
+        return error
+    if isinstance(error, OSError):
+        return OverloadedError(f"{doing} failed: {error.strerror or error}")
+    log.error("%s failed unexpectedly", doing, exc_info=error)
+    return UnavailableError(f"{doing} failed with {type(error).__name__}; the server's log has the details")
 
 
 class Status(NamedTuple):

@@ -10,7 +10,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
-from corepin_server.errors import UndeliveredError
+from corepin_server.errors import UndeliveredError, visible
 from corepin_server.ipc.contract import Control, WorkerLink
 from corepin_server.ipc.mailbox import HELLO, SPARE_SLOTS, Mailbox, close_all, memory_for, read_notice, write_notice
 from corepin_server.ipc.messages import socket_pair
@@ -66,14 +66,16 @@ class Channel(Generic[T]):
                 self.close()
 
     def send(self, tickets: list[T], jobs: list[Any]) -> None:
-        """Needs a free slot. If this raises, nothing was sent."""
+        """Needs a free slot. If this raises UndeliveredError, nothing was sent."""
         slot = self.free[-1]
         self._mailbox.clear(slot, len(jobs))
         self._batches[slot] = self._sent = self._sent + 1
-        try:  # noqa: SIM105
+        try:
             self._mailbox.send(slot, self._sent, jobs)
         except ConnectionError:
             pass  # A dead worker also closes the reply socket, and is dealt with there.
+        except Exception as error:
+            raise UndeliveredError(str(visible(error, "sending a batch"))) from None
         if not self.in_flight:
             self._heard = monotonic()
         self.in_flight[self.free.pop()] = tickets
@@ -101,7 +103,8 @@ class Channel(Generic[T]):
             self._idle.set()
         try:
             started, self._heard, results, self.totals = self._mailbox.receive(numbers, descriptors)
-        except UndeliveredError:
+        except Exception as error:
+            visible(error, "reading a reply")
             started, self._heard, results = self._mailbox.started(slot), monotonic(), None
         return tickets, started, self._heard, results
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from corepin.errors import CorepinError
-from corepin_server.errors import CancelledError, OverloadedError, UnavailableError, UndeliveredError
+from corepin_server.errors import CancelledError, OverloadedError, UnavailableError, UndeliveredError, visible
 from corepin_server.front.channel import Channel, ChannelLostError
 from corepin_server.ipc.contract import Control
 from corepin_server.protocol.request import InferRequest
@@ -42,7 +42,7 @@ class Helpers:
         self._control, self._most, self._spare_bytes = control, most, spare_bytes
         self._channels: list[Channel[_Call]] = []
         self._waiting: defaultdict[str, deque[_Call]] = defaultdict(deque)
-        self._starting = False
+        self._starting, self._failed_starts = False, 0
 
     async def decode(self, request: InferRequest, function: Callable[..., T], *args: Any) -> T:
         """Like `call`, for a request whose bytes no queue counts yet."""
@@ -90,10 +90,14 @@ class Helpers:
     async def _start(self) -> None:
         try:
             channel: Channel[_Call] = Channel(await self._control.start_helper())
-            if await channel.open(self._control, self._read, channel):
-                self._channels.append(channel)
-        except (CorepinError, OSError) as error:
-            while self._waiting and not self._channels:
+            if not await channel.open(self._control, self._read, channel):
+                raise OverloadedError("it died, or is out of file descriptors")
+            self._channels.append(channel)
+            self._failed_starts = 0
+        except Exception as problem:
+            error = visible(problem, "starting a helper")
+            self._failed_starts += 1
+            while self._waiting and not self._channels and self._failed_starts > _TRIES:
                 self._next().settle(UnavailableError(f"cannot start a decoder: {error}"))
             await asyncio.sleep(0.1)
         self._starting = False

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from time import monotonic
 from typing import Any
 
-from corepin.errors import CorepinError, InvalidInputError, quote
+from corepin.errors import InvalidInputError, quote
+from corepin.running.target import Target
 from corepin.schedule import ScheduleConfig
 from corepin.settings import DEFAULT_SCHEDULE
-from corepin_server.errors import DeadlineError, NotFoundError, SessionGoneError
+from corepin_server.errors import DeadlineError, NotFoundError, SessionGoneError, visible
 from corepin_server.front.admission import Admission, Spare
 from corepin_server.front.scheduler import Scheduler
 from corepin_server.ipc.contract import Activity, Control, Generation, ModelInfo, SessionInfo, SessionKey
@@ -144,11 +145,12 @@ class Router:
         except SessionGoneError:
             self._reroute(admission, admission.take_early())
             raise
-        except CorepinError as error:
+        except Exception as problem:
             self._forget(admission)
+            error = visible(problem, f'opening model "{route.name}"')
             for request in admission.take_early():
                 request.fail(error)
-            raise
+            raise error from None
         spawn(self._reroute_stranded(admission, scheduler))
         return session
 

@@ -11,7 +11,14 @@ from time import monotonic
 from corepin.errors import CorepinError, RunError
 from corepin.running.fallback import Detour, Fallback
 from corepin.running.target import Target
-from corepin_server.errors import OverloadedError, SessionGoneError, UnavailableError, UndeliveredError, WorkerDiedError
+from corepin_server.errors import (
+    OverloadedError,
+    SessionGoneError,
+    UnavailableError,
+    UndeliveredError,
+    WorkerDiedError,
+    visible,
+)
 from corepin_server.front.batcher import Line, batch_size, slow_share, take_batch
 from corepin_server.front.channel import Channel, ChannelLostError
 from corepin_server.ipc.contract import Activity, Control, JobResult, SessionInfo
@@ -171,8 +178,8 @@ class Scheduler:
                     break
             else:
                 raise OverloadedError("it keeps dying, or is out of file descriptors")
-        except (CorepinError, OSError) as error:
-            outlet.failure = error if isinstance(error, CorepinError) else OverloadedError(str(error.strerror))
+        except Exception as error:
+            outlet.failure = visible(error, "connecting to a worker")
             if isinstance(error, SessionGoneError):
                 self.stranded.put_nowait(_take_all(outlet.line))
             elif outlet not in self._primaries or all(each.failure for each in self._primaries):

@@ -80,11 +80,11 @@ class GrpcInfer(InferRequest):
             self.model, self.version, self.id, decoded = await helpers.decode(self, decode_whole, sendable(content))
             if isinstance(decoded, CorepinError):
                 raise decoded
+            self.parameters, self.heads, datas, self.outputs = decoded
+            self.take_from_helper(datas)
         except Exception as error:
             router.refuse(self, error)
         else:
-            self.parameters, self.heads, datas, self.outputs = decoded
-            self.take_from_helper(datas)
             if not self.done:
                 router.submit(self)
 

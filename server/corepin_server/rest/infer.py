@@ -196,11 +196,10 @@ class HttpInfer(InferRequest):
                 decoded = await service.helpers.decode(self, decode_compressed, *arguments)
             else:
                 decoded = await service.helpers.decode(self, decode_request, sendable(content), self._json_length)
-        except Exception as error:
-            self.give_up(error)
-        else:
             if not self.done:
                 self._submit(decoded, from_helper=True)
+        except Exception as error:
+            self.give_up(error)
 
     async def _decode_bare_tensor(self, content: bytes) -> Decoded:
         """Triton's raw request: the body is the one input's data, and its size gives the one free dimension."""

@@ -1,7 +1,9 @@
 import asyncio
 
+import pytest
+
 from corepin.errors import InvalidInputError, LoadError
-from corepin_server.errors import CancelledError, DeadlineError, OverloadedError, SessionGoneError
+from corepin_server.errors import CancelledError, DeadlineError, OverloadedError, SessionGoneError, UnavailableError
 from tests.server.front.rig import REFERENCE, Request, Supervisor, on_a_loop, submit, until
 
 PLAIN = str(REFERENCE)
@@ -77,3 +79,15 @@ async def test_retiring_waits_for_what_the_session_was_given():
     batch.answer()
     await retiring
     assert (await request, await router.activity()) == ((1, PLAIN), {})
+
+
+@on_a_loop
+async def test_any_exception_while_a_session_opens_is_answered_and_logged_and_the_next_request_tries_again(caplog):
+    supervisor = echoing()
+    supervisor.faults["open_session"] = [KeyError("bug")]
+    router = await supervisor.front_end()
+    request = submit(router, 1)
+    with pytest.raises(UnavailableError, match=r'opening model "echo" failed.*KeyError'):
+        await router.session("echo", "")
+    assert (type(await request), "KeyError: 'bug'" in caplog.text) == (UnavailableError, True)
+    assert await submit(router, 2) == (2, PLAIN)

@@ -150,3 +150,22 @@ async def test_moving_to_a_new_worker_waits_for_what_the_old_one_owes():
     owed.answer()
     await moving
     assert await old == (1, PLAIN)
+
+
+@pytest.mark.parametrize("step", ["mailbox.memory_file", "mailbox.pickle.dumps", "mailbox.pickle.loads"])
+@on_a_loop
+async def test_any_exception_on_the_way_to_a_worker_and_back_is_answered_and_logged(step, monkeypatch, caplog):
+    def broken(*_, **__):
+        raise AttributeError("no such function")
+
+    rig = Rig()
+    request = rig.ask(1)
+    batch = await rig.worker().take() if step.endswith("loads") else None
+    with monkeypatch.context() as patch:
+        patch.setattr(f"corepin_server.ipc.{step}", broken)
+        if batch:
+            batch.answer()
+        assert isinstance(await request, UnavailableError | UndeliveredError)
+    assert "no such function" in caplog.text
+    request = rig.ask(2)
+    assert (await rig.answer(), await request) == ([2], (2, PLAIN))
