@@ -30,6 +30,8 @@ from corepin_server.telemetry.tracing import Attempt
 MOST_CRASHES = 3
 _MOST_HELLOS = 3
 _RETRY_SECONDS = 0.25
+_PATIENCE_SECONDS = 2.0
+"""With the replacement of a worker that died idle. Most are long since ready, and a backup has yet to start."""
 
 
 @dataclass(eq=False)
@@ -43,7 +45,7 @@ class _Outlet:
     connecting: asyncio.Task[None] | None = None
     failure: CorepinError | None = None
     """Why there is no worker, from a death or a failed start until the next one answers."""
-    retry_at: float = 0.0
+    lost_at: float = 0.0
     answered: float = 0.0
 
 
@@ -58,11 +60,12 @@ class Scheduler:
         """Requests whose session has gone, to be routed again; None after `close`."""
         self._model, self._control, self._stats, self._run_timeout = model, control, stats, run_timeout
         self._fallback = Fallback(model, session.plan)
+        self._has_own_backup = session.plan.backup not in (None, *session.plan.primaries)
         self._line: Line = deque()
         self._primaries = [_Outlet(target, str(target), self._line) for target in session.plan.primaries]
         self._detours: dict[Target, _Outlet] = {}
         self._loop = asyncio.get_running_loop()
-        self._dispatch_is_due = False
+        self._dispatch_is_due = self._closed = False
 
     def enqueue(self, request: InferRequest) -> None:
         line = self._line
@@ -105,6 +108,7 @@ class Scheduler:
         )
 
     def close(self) -> None:
+        self._closed = True
         self.stranded.put_nowait(None)
         for outlet in self._outlets():
             if outlet.connecting is not None:
@@ -135,20 +139,16 @@ class Scheduler:
 
     def _dispatch_among_primaries(self) -> None:
         plan, first = self._plan, self._primaries[0]
-        for outlet in self._primaries:
-            if outlet.failure is not None and monotonic() >= outlet.retry_at:
-                outlet.retry_at = monotonic() + _RETRY_SECONDS
-                self._connect(outlet)
         if working := [outlet for outlet in self._primaries if outlet.failure is None]:
             self._feed(working[0])
             fast_seconds = plan.seconds_on(working[0].target) / self.session.lanes
             for outlet in working[1:]:
                 if share := slow_share(len(self._line), fast_seconds, plan.seconds_on(outlet.target)):
                     self._feed(outlet, share)
-        elif plan.backup is None or plan.backup in plan.primaries:
-            self._feed(next((outlet for outlet in self._primaries if outlet.target == plan.backup), first))
-        else:
+        elif self._has_own_backup:
             self._divert_line(first)
+        else:
+            self._feed(next((outlet for outlet in self._primaries if outlet.target == plan.backup), first))
 
     def _feed(self, outlet: _Outlet, most: int = 0) -> None:
         """Hands the worker what it has room for; with `most`, only one batch of up to that many, to a free lane."""
@@ -167,10 +167,14 @@ class Scheduler:
                 return
 
     def _connect(self, outlet: _Outlet) -> None:
-        if outlet.connecting is None:
+        if outlet.channel is None and outlet.connecting is None and not self._closed:
             outlet.connecting = spawn(self._open_channel(outlet))
 
     async def _open_channel(self, outlet: _Outlet) -> None:
+        can_be_passed = outlet in self._primaries and (len(self._primaries) > 1 or self._has_own_backup)
+        patience = self._loop.call_later(_PATIENCE_SECONDS, self._pass_over, outlet)
+        if not (can_be_passed and outlet.lost_at):
+            patience.cancel()
         try:
             for _ in range(_MOST_HELLOS):
                 channel: Channel[InferRequest] = Channel(await self._control.connect(self.session.id, outlet.target))
@@ -184,15 +188,24 @@ class Scheduler:
                 self.stranded.put_nowait(_take_all(outlet.line))
             elif outlet not in self._primaries or all(each.failure for each in self._primaries):
                 self._divert_line(outlet)
+            if can_be_passed and not isinstance(error, SessionGoneError):
+                # Requests go elsewhere meanwhile, so none of them will ask.
+                self._loop.call_later(_RETRY_SECONDS, self._connect, outlet)
         else:
             outlet.channel, outlet.failure = channel, None
+        finally:
+            patience.cancel()
         outlet.connecting = None
+        self._dispatch()
+
+    def _pass_over(self, outlet: _Outlet) -> None:
+        outlet.failure = outlet.failure or WorkerDiedError("its worker is being replaced")
         self._dispatch()
 
     def _divert_line(self, outlet: _Outlet) -> None:
         backup, cause = self._plan.backup, outlet.failure
         for request in _take_all(outlet.line):
-            if outlet in self._primaries and backup is not None and backup not in self._plan.primaries:
+            if outlet in self._primaries and backup is not None and self._has_own_backup:
                 request.detour = Detour(backup, f"{outlet.backend} is down: {cause}")
                 self._line_to(backup).append(request)
             else:
@@ -270,7 +283,11 @@ class Scheduler:
     ) -> None:
         error, now = WorkerDiedError("its worker died or hung"), monotonic()
         if outlet.channel is channel:
-            outlet.channel, outlet.failure = None, error
+            outlet.channel, outlet.lost_at = None, now
+            # A worker that ends idle has failed nobody, and may have been stopped on purpose.
+            if batches:
+                outlet.failure = error
+                self._connect(outlet)
         for batch, started in sorted(batches, key=lambda each: each[0][0].queued, reverse=True):
             if started and InferRequest.tracer is not None:
                 _note_attempts(outlet, batch, started, now, [error] * len(batch))

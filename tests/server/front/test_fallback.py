@@ -1,5 +1,6 @@
 """Each kind of fallback through the daemon, on real engines, with no failed request."""
 
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -30,6 +31,7 @@ MODELS = {
     "wrong": (faults.save_ill_conditioned, "{default: {engine: mnn}}"),
     "failing": (faults.save_pool, OPENVINO),
     "dying": (save_mlp, OPENVINO),
+    "idle": (save_mlp, OPENVINO),
     "doubles": (faults.save_doubles, OPENVINO),
     "shortcuts": (faults.save_shortcuts, "{" + ", ".join(f"{name}: {text}" for name, text in SCHEDULES.items()) + "}"),
 }
@@ -162,6 +164,13 @@ def test_the_backup_answers_from_a_workers_death_until_a_new_one_can_load(daemon
     assert fallback_lines(daemon, "dying") <= 1
 
 
+def test_the_request_after_an_idle_worker_was_replaced_goes_to_the_primary(daemon):
+    assert served_by(daemon, "idle", X) == {"backend": "openvino/cpu"}
+    dead = daemon.signal_worker("idle")
+    wait_until(lambda: (row := daemon.session("idle"))["backend"] != REFERENCE and row["pid"] not in (None, dead))
+    assert served_by(daemon, "idle", X) == {"backend": "openvino/cpu"}
+
+
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_no_schedule_lets_a_shortcut_change_an_answer_and_bad_input_trips_nothing(daemon, paths, schedule):
     primary = daemon.session("shortcuts", schedule)["backend"]
@@ -206,7 +215,7 @@ def test_mindspore_lite_serves_and_survives_its_death(tmp_path):
     path = add_model(tmp_path / "mlp", save_mlp, "{default: {engine: mindspore-lite}}")
     with Daemon(path.parent, env=mindspore.environment()) as daemon, traffic(daemon, "mlp", path) as seen:
         assert wait_for_backend(seen, "mindspore-lite/cpu") == {"backend": "mindspore-lite/cpu"}
-        daemon.signal_worker("mlp")
+        daemon.signal_worker("mlp", signal.SIGSTOP)
         wait_until(lambda: any(each["backend"] == REFERENCE and "fallback_reason" in each for each in seen))
         wait_for_backend(seen, "mindspore-lite/cpu")
 
@@ -218,7 +227,7 @@ def test_vulkan_serves_alone_and_beside_the_cpu(tmp_path):
     with Daemon(path.parent, env=vulkan.environment()) as daemon:
         with traffic(daemon, "mlp", path) as seen:
             assert wait_for_backend(seen, "onnxruntime/vulkan") == {"backend": "onnxruntime/vulkan"}
-            daemon.signal_worker("mlp")
+            daemon.signal_worker("mlp", signal.SIGSTOP)
             wait_until(lambda: any(each["backend"] == REFERENCE for each in seen))
             wait_for_backend(seen, "onnxruntime/vulkan")
         wait_until(lambda: daemon.session("mlp", "all")["devices"] == [REFERENCE, "onnxruntime/vulkan"], timeout=200)
@@ -228,7 +237,7 @@ def test_vulkan_serves_alone_and_beside_the_cpu(tmp_path):
             wait_for_backend(seen, REFERENCE)
             # A new CPU worker can be ready before the other device has taken a request.
             for _ in range(10):
-                dead = daemon.signal_worker("mlp", schedule="all")
+                dead = daemon.signal_worker("mlp", signal.SIGSTOP, schedule="all")
                 wait_until(lambda dead=dead: daemon.session("mlp", "all")["pid"] != dead)
                 wait_until(lambda: daemon.session("mlp", "all")["backend"] == REFERENCE)
                 wait_for_backend(seen, REFERENCE)

@@ -31,6 +31,10 @@ class Rig(Supervisor):
         batch.answer()
         return batch.values
 
+    async def kill_idle(self, target):
+        self.worker(target).die()
+        await until(lambda: not any(outlet.channel for outlet in self.scheduler._outlets()))
+
     async def crash(self, target=REFERENCE):
         batch = (await self.worker(target).take()).start()
         self.worker(target).die()
@@ -169,3 +173,40 @@ async def test_any_exception_on_the_way_to_a_worker_and_back_is_answered_and_log
     assert "no such function" in caplog.text
     request = rig.ask(2)
     assert (await rig.answer(), await request) == ([2], (2, PLAIN))
+
+
+@on_a_loop
+async def test_an_idle_channel_that_closes_is_forgotten_until_it_is_needed():
+    rig = Rig(backup=True)
+    request = rig.ask(1)
+    await rig.answer(FAST)
+    await request
+    await rig.kill_idle(FAST)
+    assert rig.connects == 1
+    request = rig.ask(2)
+    assert (await rig.answer(FAST), await request, request.reason) == ([2], (2, str(FAST)), None)
+
+
+@on_a_loop
+async def test_the_backup_takes_over_from_a_replacement_that_is_slow_to_start(monkeypatch):
+    monkeypatch.setattr("corepin_server.front.scheduler._PATIENCE_SECONDS", 0.0)
+    rig = Rig(backup=True)
+    request = rig.ask(1)
+    await rig.answer(FAST)
+    await request
+    await rig.kill_idle(FAST)
+    rig.going.clear()
+    request = rig.ask(2)
+    assert (await rig.answer(), await request) == ([2], (2, PLAIN))
+
+
+@on_a_loop
+async def test_a_primary_that_died_at_work_is_found_again_with_no_request_to_prompt_it():
+    rig = Rig(backup=True)
+    request = rig.ask(1)
+    await until(lambda: rig.connects)
+    rig.faults[FAST] = [LoadError("damaged"), KeyError("bug")]
+    assert (await rig.crash(FAST), await rig.answer(), await request) == ([1], [1], (1, PLAIN))
+    await until(lambda: not rig.faults[FAST] and rig.scheduler._primaries[0].channel)
+    request = rig.ask(2)
+    assert (await rig.answer(FAST), await request, request.reason) == ([2], (2, str(FAST)), None)
