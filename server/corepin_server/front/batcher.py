@@ -9,7 +9,7 @@ from itertools import islice
 
 from corepin.planning.plan import Plan
 from corepin.running.batch import BatchPlan
-from corepin_server.ipc.mailbox import MOST_JOBS
+from corepin_server.ipc.mailbox import MOST_JOBS, SPARE_SLOTS
 from corepin_server.protocol.form import Form
 from corepin_server.protocol.request import InferRequest
 
@@ -21,12 +21,17 @@ _TRIVIAL_BYTES = 32 * 1024
 _LONG_QUEUE_BATCHES = 2
 
 
+def own_lanes(lanes: int, others: Sequence[int]) -> int:
+    """How many lanes a front end may count on, given whom the others work for: the rest, and at least a fair share."""
+    return max(lanes - len(others), lanes // (1 + len(set(others))), 1)
+
+
 def batch_size(line: Line, plan: Plan, lanes: int, in_flight: dict[int, list[InferRequest]], most: int = 0) -> int:
     """How many requests the next batch may take, or 0 if it should wait. With `most`, it goes only to a free lane."""
     batching, seconds, free = plan.batching, plan.run_seconds or 1.0, lanes
     if in_flight:
         sent, form = in_flight[next(reversed(in_flight))], line[0].form
-        if sent[0].alone or line[0].alone:
+        if sent[0].alone or line[0].alone or len(in_flight) >= lanes + SPARE_SLOTS:
             return 0
         # After a trivial batch its lane is free again sooner than another wakes up, and meanwhile the next one grows.
         trivial = batching.enabled and seconds < _LIGHT_SECONDS and sent[0].size * len(sent) < _TRIVIAL_BYTES

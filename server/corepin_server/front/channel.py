@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import mmap
+import os
 import secrets
 import socket
+from array import array
+from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
@@ -26,6 +30,54 @@ class ChannelLostError(Exception):
         """The tickets of each batch that was not answered, with the time that a lane took it, or 0."""
 
 
+class _Outbox:
+    """Writes notices without blocking. All front ends share the worker's socket, and it holds only a few hundred."""
+
+    def __init__(self, requests: socket.socket) -> None:
+        self._requests, self._loop = requests, asyncio.get_running_loop()
+        self._held: deque[tuple[Sequence[int], list[int]]] = deque()
+
+    def write(self, numbers: Sequence[int], descriptors: Sequence[int] = ()) -> None:
+        if not self._held:
+            try:
+                if descriptors:
+                    write_notice(self._requests, numbers, descriptors, socket.MSG_DONTWAIT)
+                else:
+                    self._requests.send(array("Q", numbers), socket.MSG_DONTWAIT)
+                return
+            except BlockingIOError:
+                pass
+        with ExitStack() as undo:
+            copies: list[int] = []
+            undo.callback(close_all, copies)
+            copies.extend(map(os.dup, descriptors))
+            self._loop.add_writer(self._requests.fileno(), self._flush)
+            undo.pop_all()
+        self._held.append((numbers, copies))
+
+    def close(self) -> None:
+        if self._held:
+            self._loop.remove_writer(self._requests.fileno())
+        while self._held:
+            close_all(self._held.pop()[1])
+        self._requests.close()
+
+    def _flush(self) -> None:
+        while self._held:
+            numbers, descriptors = self._held[0]
+            try:
+                with suppress(ConnectionError):
+                    write_notice(self._requests, numbers, descriptors, socket.MSG_DONTWAIT)
+            except OSError as error:
+                if not isinstance(error, BlockingIOError):
+                    # It goes again without its descriptors, and the worker tells us that it is undelivered.
+                    self._held[0] = numbers, []
+                    close_all(descriptors)
+                return
+            close_all(self._held.popleft()[1])
+        self._loop.remove_writer(self._requests.fileno())
+
+
 class Channel(Generic[T]):
     """Each batch comes back from `receive` exactly once, with the tickets that it was sent with."""
 
@@ -35,7 +87,9 @@ class Channel(Generic[T]):
         """By slot, oldest first."""
         self.free: list[int] = []
         self.totals: Sequence[float] = ()
-        self._link, self._loop = link, asyncio.get_running_loop()
+        self.roster: bytes | mmap.mmap = b"\1"
+        self._seat = 0
+        self._pid, self._outbox, self._loop = link.pid, _Outbox(link.requests), asyncio.get_running_loop()
         self._batches = [0] * (link.lanes + min(link.lanes, SPARE_SLOTS))
         """The number of each slot's latest batch."""
         self._sent = 0
@@ -50,13 +104,18 @@ class Channel(Generic[T]):
             self._replies, theirs = socket_pair()
             sender, answered = secrets.randbits(63), asyncio.Event()
             with theirs, open(memory_for(len(self._batches)), "rb") as memory, suppress(ConnectionError):
-                self._mailbox = Mailbox(memory.fileno(), self._link.requests, sender, is_worker=False)
-                write_notice(self._link.requests, (sender, HELLO), (theirs.fileno(), memory.fileno()))
+                self._mailbox = Mailbox(memory.fileno(), self._outbox.write, sender, is_worker=False)
+                self._outbox.write((sender, HELLO), (theirs.fileno(), memory.fileno()))
             self._loop.add_reader(self._replies.fileno(), answered.set)
             self._watch()
             await answered.wait()
             with suppress(ConnectionError):
-                numbers, _ = read_notice(self._replies, socket.MSG_DONTWAIT)
+                numbers, descriptors = read_notice(self._replies, socket.MSG_DONTWAIT)
+                # The roster only makes batches better, so a front end that is short of descriptors does without.
+                with suppress(OSError):
+                    if descriptors and self.lanes > 1:
+                        self.roster, self._seat = mmap.mmap(descriptors[0], 0, prot=mmap.PROT_READ), numbers[2]
+                close_all(descriptors)
                 if numbers:
                     self._loop.add_reader(self._replies.fileno(), on_readable, *args)
                     self.free = list(reversed(range(len(self._batches))))
@@ -108,6 +167,10 @@ class Channel(Generic[T]):
             started, self._heard, results = self._mailbox.started(slot), monotonic(), None
         return tickets, started, self._heard, results
 
+    def lanes_of_others(self) -> bytes:
+        """For each lane that is working for another front end, that one's seat."""
+        return self.roster[1:].translate(None, bytes((0, self._seat)))
+
     def withdraw(self, ticket: T) -> None:
         for slot, tickets in self.in_flight.items():
             if ticket in tickets:
@@ -125,8 +188,8 @@ class Channel(Generic[T]):
         if replies := self.__dict__.pop("_replies", None):
             self._loop.remove_reader(replies.fileno())
             replies.close()
-        self._link.requests.close()
-        self.free, self.in_flight = [], {}
+        self._outbox.close()
+        self.free, self.in_flight, self.roster = [], {}, b"\1"
         if self._timer:
             self._timer.cancel()
         if self._idle:
@@ -147,5 +210,5 @@ class Channel(Generic[T]):
             self._watch()
         running = now - min(filter(None, map(self._mailbox.started, self.in_flight)), default=now)
         if owed and max(running, now - self._heard) >= _CHECK_SECONDS * 0.9:
-            spawn(self._control.check_worker(self._link.pid, running))
+            spawn(self._control.check_worker(self._pid, running))
         self._mailbox.shrink(self.free, now - _CHECK_SECONDS)

@@ -19,7 +19,7 @@ from corepin_server.errors import (
     WorkerDiedError,
     visible,
 )
-from corepin_server.front.batcher import Line, batch_size, slow_share, take_batch
+from corepin_server.front.batcher import Line, batch_size, own_lanes, slow_share, take_batch
 from corepin_server.front.channel import Channel, ChannelLostError
 from corepin_server.ipc.contract import Activity, Control, JobResult, SessionInfo
 from corepin_server.protocol.request import InferRequest
@@ -156,7 +156,7 @@ class Scheduler:
         if channel is None:
             self._connect(outlet)
             return
-        lanes = channel.lanes
+        lanes = channel.lanes if channel.roster[0] == 1 else own_lanes(channel.lanes, channel.lanes_of_others())
         while line and channel.free and (size := batch_size(line, plan, lanes, channel.in_flight, most)):
             batch = take_batch(line, plan.batching, size)
             try:

@@ -5,6 +5,10 @@ a region for the reply. The socket carries only a few numbers, and a memory file
 
 A region still holds its last message, and the kernel drops a descriptor that the receiver has no room for. So every
 message starts with the number of its batch, and is read only if its notice names the same one.
+
+A worker also shares a roster with all its front ends. Its first byte counts them, and each further one belongs to a
+lane and holds the seat of the front end that the lane works for, or 0. Only the worker writes it, so a front end that
+dies or stops leaves nothing behind in it.
 """
 
 from __future__ import annotations
@@ -15,7 +19,7 @@ import pickle
 import socket
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from time import monotonic
 from typing import Any, cast
@@ -30,7 +34,8 @@ MOST_JOBS = 1024
 SPARE_SLOTS = 2
 """For batches that wait at the worker, so that a lane need not wait for its front end."""
 HELLO = 2**32
-"""In place of a slot: a front end introduces itself, with its reply socket and its memory."""
+"""In place of a slot: a front end introduces itself, with its reply socket and its memory.
+The answer gives its seat, with the roster."""
 
 _REGION = 32 * 2**20
 _KEPT_BYTES = 4 * 2**20
@@ -61,11 +66,13 @@ def read_notice(channel: socket.socket, flags: int = 0) -> tuple[Sequence[int], 
     return array("Q", data), array("i", control[0][2]) if control else ()
 
 
-def write_notice(channel: socket.socket, numbers: Sequence[int], descriptors: Sequence[int] = ()) -> None:
+def write_notice(
+    channel: socket.socket, numbers: Sequence[int], descriptors: Sequence[int] = (), flags: int = 0
+) -> None:
     if descriptors:
-        socket.send_fds(channel, [array("Q", numbers)], descriptors)
+        channel.sendmsg([array("Q", numbers)], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))], flags)
     else:
-        channel.send(array("Q", numbers))
+        channel.send(array("Q", numbers), flags)
 
 
 def close_all(descriptors: Sequence[int]) -> None:
@@ -87,12 +94,13 @@ def memory_for(slots: int) -> int:
 class Mailbox:
     """One side's view. The mapping lasts as long as this object or any array made over it."""
 
-    def __init__(self, memory: int, channel: socket.socket, sender: int, *, is_worker: bool) -> None:
+    def __init__(self, memory: int, notify: Callable[..., None], sender: int, *, is_worker: bool) -> None:
+        """`notify` takes a notice's numbers, and its descriptors if it has any."""
         self._memory = mmap.mmap(memory, 0)
         self._view = memoryview(self._memory)
         self.swollen: dict[int, float] = {}
         """The slots that hold more than they keep, each with when it last needed that."""
-        self._channel, self._sender, self._is_worker = channel, sender, is_worker
+        self._notify, self._sender, self._is_worker = notify, sender, is_worker
         self._out, self._in = (_HEADER + _REGION, _HEADER) if is_worker else (_HEADER, _HEADER + _REGION)
 
     def send(self, slot: int, batch: int, message: object) -> None:
@@ -106,7 +114,7 @@ class Mailbox:
             start, size = slot * _SLOT + self._out, _BATCH.size + len(pickled)
             _BATCH.pack_into(self._view, start, batch)
             self._view[start + _BATCH.size : start + size] = pickled
-            write_notice(self._channel, (self._sender, slot, batch, size))
+            self._notify((self._sender, slot, batch, size))
         except ConnectionError:
             raise
         except (OSError, MemoryError):
@@ -114,7 +122,7 @@ class Mailbox:
 
     def send_nothing(self, slot: int, batch: int) -> None:
         """In place of a reply; it needs neither memory nor a descriptor."""
-        write_notice(self._channel, (self._sender, slot, batch, 0))
+        self._notify((self._sender, slot, batch, 0))
 
     def _send_parts(self, slot: int, batch: int, parts: list[Sequence[Any]]) -> None:
         start = slot * _SLOT + self._out
@@ -130,14 +138,14 @@ class Mailbox:
             self._note_size(slot, offsets[-1])
             for offset, view in placed:
                 self._view[start + offset : start + offset + len(view)] = view
-            write_notice(self._channel, numbers)
+            self._notify(numbers)
             return
         with open(new_memory(offsets[-1]), "wb") as spill:
             for offset, view in placed:
                 spill.seek(offset)
                 spill.write(view)
             spill.flush()
-            write_notice(self._channel, numbers, [spill.fileno()])
+            self._notify(numbers, [spill.fileno()])
 
     def receive(self, numbers: Sequence[int], descriptors: Sequence[int]) -> Any:
         """The message that the notice is about, or else UndeliveredError.

@@ -2,34 +2,44 @@
 
 from __future__ import annotations
 
+import mmap
 import socket
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from corepin.datatype import Array
 from corepin.engines import Runner
 from corepin_server.errors import UndeliveredError
-from corepin_server.ipc.mailbox import HELLO, Mailbox, close_all, read_notice, write_notice
+from corepin_server.ipc.mailbox import HELLO, Mailbox, close_all, new_memory, read_notice, write_notice
 
 Handler = Callable[[list[Any], Sequence[int]], list[Any]]
 """Takes a batch's jobs and their live "withdrawn" flags, and returns one result for each job."""
 Totals = Callable[[], Sequence[float]]
 """Running totals that go out with every reply."""
+_LAST_SEAT = 255
 _CALM_RUNS = 3
 """Lanes that are all busy still finish together now and then; that is no lone caller."""
 
 
-class Inbox:
-    def __init__(self, requests: socket.socket) -> None:
-        self._requests = requests
-        self._mailboxes: dict[int, Mailbox] = {}
-        self._replies: dict[int, socket.socket] = {}
-        self._greeting = threading.Lock()
+class _Guest(NamedTuple):
+    mailbox: Mailbox
+    reply: socket.socket
+    seat: int
 
-    def serve(self, handler: Handler, totals: Totals = tuple) -> None:
+
+class Inbox:
+    def __init__(self, requests: socket.socket, lanes: int = 1) -> None:
+        self._requests = requests
+        self._guests: dict[int, _Guest] = {}
+        self._greeting = threading.Lock()
+        self._roster_file = new_memory(1 + lanes)
+        self._roster = mmap.mmap(self._roster_file, 0)
+
+    def serve(self, handler: Handler, totals: Totals = tuple, lane: int = 0) -> None:
         """Returns once every front end and the supervisor have closed the socket."""
         while True:
             numbers, descriptors = read_notice(self._requests)
@@ -39,8 +49,8 @@ class Inbox:
             with suppress(ConnectionError):
                 if numbers[1] == HELLO and len(descriptors) == 2:
                     self._greet(numbers[0], *descriptors)
-                elif mailbox := self._mailboxes.get(numbers[0]):
-                    _answer(mailbox, numbers, descriptors, handler, totals)
+                elif guest := self._guests.get(numbers[0]):
+                    self._answer(guest, lane, numbers, descriptors, handler, totals)
                 else:
                     close_all(descriptors)
 
@@ -48,32 +58,40 @@ class Inbox:
         """A front end that we have no descriptors for sees its reply socket close."""
         reply = socket.socket(fileno=reply_descriptor)
         with self._greeting, open(memory, "rb"):
-            for gone in [other for other, each in self._replies.items() if _is_closed(each)]:
-                del self._replies[gone], self._mailboxes[gone]
+            self._guests = guests = {other: each for other, each in self._guests.items() if not _is_closed(each.reply)}
+            seat = min({*range(1, _LAST_SEAT)} - {each.seat for each in guests.values()}, default=_LAST_SEAT)
             try:
-                self._mailboxes[sender], self._replies[sender] = Mailbox(memory, reply, sender, is_worker=True), reply
+                mailbox = Mailbox(memory, partial(write_notice, reply), sender, is_worker=True)
+                guests[sender] = _Guest(mailbox, reply, seat)
+                self._roster[0] = min(len(guests), _LAST_SEAT)
+                write_notice(reply, (sender, HELLO, seat), [self._roster_file])
             except OSError:
                 reply.close()
-                return
-        write_notice(reply, (sender, HELLO))
 
-
-def _answer(
-    mailbox: Mailbox, numbers: Sequence[int], descriptors: Sequence[int], handler: Handler, totals: Totals
-) -> None:
-    slot, batch, started = numbers[1], numbers[2], time.monotonic()
-    mailbox.mark_started(slot, started)
-    try:
-        jobs = mailbox.receive(numbers, descriptors)
-    except UndeliveredError:
-        mailbox.mark_started(slot, 0.0)
-        mailbox.send_nothing(slot, batch)
-        return
-    results = handler(jobs, mailbox.withdrawn(slot))
-    try:
-        mailbox.send(slot, batch, (started, time.monotonic(), results, totals()))
-    except UndeliveredError:
-        mailbox.send_nothing(slot, batch)
+    def _answer(
+        self,
+        guest: _Guest,
+        lane: int,
+        numbers: Sequence[int],
+        descriptors: Sequence[int],
+        handler: Handler,
+        totals: Totals,
+    ) -> None:
+        mailbox, slot, batch, started = guest.mailbox, numbers[1], numbers[2], time.monotonic()
+        mailbox.mark_started(slot, started)
+        try:
+            jobs = mailbox.receive(numbers, descriptors)
+        except UndeliveredError:
+            mailbox.mark_started(slot, 0.0)
+            mailbox.send_nothing(slot, batch)
+            return
+        self._roster[1 + lane] = guest.seat
+        results = handler(jobs, mailbox.withdrawn(slot))
+        self._roster[1 + lane] = 0
+        try:
+            mailbox.send(slot, batch, (started, time.monotonic(), results, totals()))
+        except UndeliveredError:
+            mailbox.send_nothing(slot, batch)
 
 
 def _is_closed(reply: socket.socket) -> bool:

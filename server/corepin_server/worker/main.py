@@ -40,7 +40,7 @@ def run_worker(status: socket.socket, requests: socket.socket, spec: WorkerSpec)
     """Reports each lane's thread ids once every lane is warm, or else the LoadError."""
     pin_thread(spec.placement.cores)
     _prepare()
-    worker, lane_threads = _Worker(spec, Inbox(requests)), []
+    worker, lane_threads = _Worker(spec, Inbox(requests, len(spec.placement.lanes))), []
     for index in range(len(spec.placement.lanes)):
         before = thread_ids()
         opened: Future[CorepinError | None] = Future()
@@ -123,7 +123,7 @@ class _Worker:
         try:
             network = self._lanes and self._lanes.network
             totals = network.partition_seconds if isinstance(network, PartitionedNetwork) else tuple
-            self._inbox.serve(Inference(self._spec, runner), totals)
+            self._inbox.serve(Inference(self._spec, runner), totals, index)
         except BaseException:
             traceback.print_exc()
         # A worker short of a lane would strand that lane's batch; a dead one has its batches retried.

@@ -123,7 +123,8 @@ class Worker:
         elif self.greets:
             self._replies.append(reply := socket.socket(fileno=descriptors[0]))
             with open(descriptors[1], "rb"):
-                self._mailboxes[numbers[0]] = Mailbox(descriptors[1], reply, numbers[0], is_worker=True)
+                notify = functools.partial(write_notice, reply)
+                self._mailboxes[numbers[0]] = Mailbox(descriptors[1], notify, numbers[0], is_worker=True)
             write_notice(reply, (numbers[0], HELLO))
         else:
             close_all(descriptors)

@@ -2,7 +2,7 @@ from collections import deque
 from types import SimpleNamespace
 
 from corepin.running.batch import BatchPlan
-from corepin_server.front.batcher import batch_size, slow_share, take_batch
+from corepin_server.front.batcher import batch_size, own_lanes, slow_share, take_batch
 from corepin_server.protocol.form import Form
 
 
@@ -62,6 +62,15 @@ def test_with_no_free_lane_only_a_batch_that_cannot_grow_goes_ahead():
     assert [bool(size(waiting, BUSY * 4, length=5)) for waiting in (63, 64)] == [False, True]
     assert size(1, BUSY * 4, key=None)
     assert size(8, BUSY * 4, most=3) == 0
+
+
+def test_no_more_than_two_batches_wait_at_the_worker():
+    assert [bool(size(8, BUSY * sent)) for sent in (5, 6)] == [True, False]
+
+
+def test_a_front_end_counts_on_the_lanes_that_others_leave_and_on_its_fair_share():
+    assert [own_lanes(64, others) for others in ([], [2] * 10, [2] * 64, [*range(2, 9)] * 9)] == [64, 54, 32, 8]
+    assert own_lanes(2, [2, 3]) == 1
 
 
 def test_no_second_lane_is_woken_after_a_trivial_batch():

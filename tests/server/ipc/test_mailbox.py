@@ -1,12 +1,13 @@
 import os
 import socket
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 
 from corepin_server.errors import UndeliveredError
-from corepin_server.ipc.mailbox import Mailbox, memory_for, read_notice, sendable
+from corepin_server.ipc.mailbox import Mailbox, memory_for, read_notice, sendable, write_notice
 from tests.support.faults import out_of_descriptors
 
 MIB = 2**20
@@ -16,8 +17,8 @@ class Pair:
     def __init__(self):
         self.memory = memory_for(slots=2)
         self.near, self.far = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self.front = Mailbox(self.memory, self.near, 0, is_worker=False)
-        self.worker = Mailbox(self.memory, self.far, 0, is_worker=True)
+        self.front = Mailbox(self.memory, partial(write_notice, self.near), 0, is_worker=False)
+        self.worker = Mailbox(self.memory, partial(write_notice, self.far), 0, is_worker=True)
 
     def cross(self, slot, data):
         self.front.send(slot, 1, ("before", sendable(data), "after"))
