@@ -21,15 +21,16 @@ from corepin_server.errors import (
 )
 from corepin_server.front.batcher import Line, batch_size, own_lanes, slow_share, take_batch
 from corepin_server.front.channel import Channel, ChannelLostError
+from corepin_server.front.quarantine import MOST_CRASHES, Quarantine
 from corepin_server.ipc.contract import Activity, Control, JobResult, SessionInfo
 from corepin_server.protocol.request import InferRequest
 from corepin_server.tasks import spawn
 from corepin_server.telemetry.stats import ModelStats
 from corepin_server.telemetry.tracing import Attempt
 
-MOST_CRASHES = 3
 _MOST_HELLOS = 3
 _RETRY_SECONDS = 0.25
+_RELEASE_SECONDS = 0.05
 _PATIENCE_SECONDS = 2.0
 """With the replacement of a worker that died idle. Most are long since ready, and a backup has yet to start."""
 
@@ -61,6 +62,8 @@ class Scheduler:
         self._model, self._control, self._stats, self._run_timeout = model, control, stats, run_timeout
         self._fallback = Fallback(model, session.plan)
         self._has_own_backup = session.plan.backup not in (None, *session.plan.primaries)
+        self._quarantine = Quarantine(model)
+        self._releasing: asyncio.Handle | None = None
         self._line: Line = deque()
         self._primaries = [_Outlet(target, str(target), self._line) for target in session.plan.primaries]
         self._detours: dict[Target, _Outlet] = {}
@@ -68,6 +71,8 @@ class Scheduler:
         self._dispatch_is_due = self._closed = False
 
     def enqueue(self, request: InferRequest) -> None:
+        if self._quarantine.killers and self._is_set_aside(request):
+            return
         line = self._line
         if self._fallback.failures and (detour := self._fallback.bypass()):
             request.detour, line = detour, self._line_to(detour.target)
@@ -81,6 +86,7 @@ class Scheduler:
             self._loop.call_soon(self._dispatch)
 
     def withdraw(self, request: InferRequest) -> None:
+        self._quarantine.held.pop(request, None)
         for outlet in self._outlets():
             if request in outlet.line:
                 outlet.line.remove(request)
@@ -101,7 +107,9 @@ class Scheduler:
         backups = [each for each in self._detours.values() if each.target not in self._plan.primaries]
         in_use = any(each.line or (each.channel and each.channel.in_flight) for each in backups)
         return Activity(
-            waiting=len(self._line) + sum(len(each.line) for each in self._detours.values()),
+            waiting=len(self._line)
+            + len(self._quarantine.held)
+            + sum(len(each.line) for each in self._detours.values()),
             bypassing=self._fallback.bypassing,
             partition_seconds=tuple(channel.totals) if (channel := self._primaries[0].channel) else (),
             detour_used=monotonic() if in_use else max((each.answered for each in backups), default=0.0),
@@ -124,6 +132,29 @@ class Scheduler:
         if target not in self._detours:
             self._detours[target] = _Outlet(target, str(target))
         return self._detours[target].line
+
+    def _is_set_aside(self, request: InferRequest) -> bool:
+        try:
+            if not self._quarantine.holds(request):
+                return False
+            self._releasing = self._releasing or self._loop.call_soon(self._release)
+        except Exception as error:
+            request.fail(error)
+        return True
+
+    def _release(self) -> None:
+        if self._releasing is not None:
+            self._releasing.cancel()
+        for request in self._quarantine.release():
+            if request.detour is None or request.detour.target in self._plan.primaries:
+                self._line.append(request)
+            else:
+                self._line_to(request.detour.target).append(request)
+        for request in self._quarantine.overdue():
+            request.fail(self._quarantine.refusal())
+        # A suspect can end in many ways, and a pause by itself.
+        self._releasing = self._loop.call_later(_RELEASE_SECONDS, self._release) if self._quarantine.held else None
+        self._dispatch()
 
     def _dispatch(self) -> None:
         self._dispatch_is_due = False
@@ -193,6 +224,7 @@ class Scheduler:
                 self._loop.call_later(_RETRY_SECONDS, self._connect, outlet)
         else:
             outlet.channel, outlet.failure = channel, None
+            self._quarantine.note_recovery(outlet.lost_at)
         finally:
             patience.cancel()
         outlet.connecting = None
@@ -228,7 +260,7 @@ class Scheduler:
         self._dispatch()
         if InferRequest.tracer is not None:
             _note_attempts(outlet, batch, started, outlet.answered, results)
-        stats, standing_in = self._stats, self._plan.fallback_reason
+        stats, quarantine, standing_in = self._stats, self._quarantine, self._plan.fallback_reason
         rows = ran = 0
         for request, result in zip(batch, results, strict=True):
             if result is None:
@@ -242,13 +274,17 @@ class Scheduler:
             stats.queue_seconds.observe(started - request.queued)
             if request.done:
                 continue
+            if quarantine.killers:
+                quarantine.note_answer(request)
             if request.detour is None and standing_in is None and not self._fallback.failures:
                 request.succeed(result, outlet.backend, None)
             else:
                 request.succeed(result, outlet.backend, self._note_fallback(request.detour))
         if ran:
             stats.record_batch(rows, ran, started, outlet.answered)
-        if ran < len(batch):
+        if quarantine.held and batch[0].alone:
+            self._release()
+        elif ran < len(batch):
             self._dispatch()
 
     def _note_fallback(self, detour: Detour | None) -> str | None:
@@ -288,6 +324,7 @@ class Scheduler:
             if batches:
                 outlet.failure = error
                 self._connect(outlet)
+        running = sum(len(batch) for batch, started in batches if started)
         for batch, started in sorted(batches, key=lambda each: each[0][0].queued, reverse=True):
             if started and InferRequest.tracer is not None:
                 _note_attempts(outlet, batch, started, now, [error] * len(batch))
@@ -296,12 +333,18 @@ class Scheduler:
                     continue
                 if started:
                     request.crashes += 2 if request.alone and now - started >= self._run_timeout else 1
-                    self._after_crash(request, outlet, error)
+                    self._after_crash(request, outlet, error, by_itself=running == 1)
                 else:
                     outlet.line.appendleft(request)
+        if running and self._quarantine.killers:
+            self._quarantine.note_death(now)
+            for line in (self._line, *(each.line for each in self._detours.values())):
+                line.extend([request for request in _take_all(line) if not self._is_set_aside(request)])
         self._dispatch()
 
-    def _after_crash(self, request: InferRequest, outlet: _Outlet, error: CorepinError) -> None:
+    def _after_crash(self, request: InferRequest, outlet: _Outlet, error: CorepinError, by_itself: bool) -> None:
+        if by_itself and (request.crashes >= MOST_CRASHES or not self._plan.retry_safe):
+            self._quarantine.note_killer(request)
         if not self._plan.retry_safe:
             problem = f'model "{self._model}" died or hung on this request, and does not declare itself retry_safe'
             request.fail(RunError(problem))

@@ -8,6 +8,8 @@ from functools import lru_cache
 from time import monotonic
 from typing import Any
 
+import grpc
+
 from corepin.datatype import DataType
 from corepin.errors import CorepinError
 from corepin.signature import Shape
@@ -33,9 +35,11 @@ class GrpcInfer(InferRequest):
     protocol = "grpc"
     streamed = False
 
-    def __init__(self, answer: asyncio.Future[bytes | CorepinError]) -> None:
+    def __init__(
+        self, answer: asyncio.Future[bytes | CorepinError], context: grpc.aio.ServicerContext[Any, Any]
+    ) -> None:
         self.arrived = monotonic()
-        self.answer = answer
+        self.answer, self._context = answer, context
 
     def start(self, router: Router, helpers: Helpers, content: bytes) -> None:
         self.size = len(content)
@@ -74,6 +78,9 @@ class GrpcInfer(InferRequest):
     def respond_with_error(self, error: CorepinError) -> None:
         if not self.answer.done():
             self.answer.set_result(error)
+
+    def caller(self) -> str:
+        return str(self._context.peer())
 
     async def _decode_slowly(self, router: Router, helpers: Helpers, content: bytes) -> None:
         try:

@@ -82,6 +82,10 @@ class InferRequest:
     def respond_with_error(self, error: CorepinError) -> None:
         raise NotImplementedError
 
+    def caller(self) -> str:
+        """The other end of its connection, as "host:port"; empty if that is unknown."""
+        return ""
+
     def take_from_helper(self, datas: Sequence[Data]) -> None:
         """Decoded, tensors can be far larger than what was sent, and the queue counts what it holds."""
         self.datas = [sendable(data) for data in datas]

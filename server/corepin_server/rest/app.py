@@ -90,6 +90,8 @@ async def model_ready(name: str, request: Request, service: Injected) -> Respons
 
 
 class _Reply(asyncio.Future[Response]):
+    client: tuple[str, int] | None
+
     def send_response(self, status: int, headers: ExtraHeaders, parts: Sequence[Data]) -> None:
         if not self.done():
             self.set_result(
@@ -101,6 +103,7 @@ class _Reply(asyncio.Future[Response]):
 async def infer(name: str, request: Request, service: Injected) -> Response:
     """Run the model on the tensors, as JSON or with Triton's binary extension."""
     reply = _Reply()
+    reply.client = request.client
     call = HttpInfer(service, reply, name, _version(request))
     call.begin(request.headers.raw)
     try:

@@ -51,6 +51,8 @@ class Service:
 
 
 class Responder(Protocol):
+    client: tuple[str, int] | None
+
     def send_response(self, status: int, headers: ExtraHeaders, parts: Sequence[Data]) -> None: ...
 
 
@@ -150,6 +152,9 @@ class HttpInfer(InferRequest):
         self._release_body()
         status, headers, body = error_response(error)
         self._responder.send_response(status, headers, [body])
+
+    def caller(self) -> str:
+        return ":".join(map(str, self._responder.client or ()))
 
     def _read_header(self, name: bytes, value: bytes) -> None:
         if name == b"accept-encoding":

@@ -49,6 +49,7 @@ class Request(InferRequest):
 
     protocol = "http"
     model = "echo"
+    address = "host:1"
 
     def __init__(self, value, width=1, **parameters):
         self.arrived, self.parameters = monotonic(), parameters
@@ -62,6 +63,9 @@ class Request(InferRequest):
     def respond(self, outputs, backend, fallback_reason):
         self.reason = fallback_reason
         self._answer.set_result((first_value(outputs[0][1]), backend))
+
+    def caller(self):
+        return self.address
 
     def respond_with_error(self, error):
         self._answer.set_result(error)
