@@ -20,7 +20,7 @@ from corepin_server.errors import UnavailableError
 from corepin_server.options import ServeOptions
 from corepin_server.rest.connection import PATIENCE_SECONDS, Connection, last_response
 from corepin_server.rest.infer import Service
-from corepin_server.tasks import spawn
+from corepin_server.tasks import repeat, spawn
 
 _IDLE_SECONDS = 1.0
 _WARN_EVERY_SECONDS = 60.0
@@ -65,7 +65,7 @@ class HttpServer:
         await self._server.startup([])
         self._listener.setblocking(False)
         self._listen()
-        self._pacer = spawn(self._check_pace_forever())
+        self._pacer = repeat(1.0, self._check_pace)
 
     def retire_connections(self) -> None:
         """Each connection closes after its next response, so that clients move to another replica."""
@@ -111,8 +111,10 @@ class HttpServer:
             await asyncio.get_running_loop().connect_accepted_socket(
                 lambda: connection, client, ssl=tls, ssl_handshake_timeout=PATIENCE_SECONDS if tls else None
             )
-        except OSError:
+        except Exception as error:
             self._forget(connection)
+            if not isinstance(error, OSError):
+                raise
         if self._listener.fileno() < 0 and connection in self._sockets:
             connection.shutdown()
 
@@ -155,15 +157,13 @@ class HttpServer:
             with suppress(OSError):
                 client.send(last_response(error), socket.MSG_DONTWAIT)
 
-    async def _check_pace_forever(self) -> None:
-        while True:
-            await asyncio.sleep(1)
-            now = monotonic()
-            for connection in list(self._server.server_state.connections):
-                if isinstance(connection, Connection):
-                    connection.check_pace(now)
-            crowd = self._sockets if 2 * len(self._sockets) > self._most or now < self._warn_at else ()
-            self._idle = sorted(filter(Connection.idle_since, crowd), key=Connection.idle_since, reverse=True)
+    def _check_pace(self) -> None:
+        now = monotonic()
+        for connection in list(self._server.server_state.connections):
+            if isinstance(connection, Connection):
+                connection.check_pace(now)
+        crowd = self._sockets if 2 * len(self._sockets) > self._most or now < self._warn_at else ()
+        self._idle = sorted(filter(Connection.idle_since, crowd), key=Connection.idle_since, reverse=True)
 
 
 def _has_bytes_in_transit(client: socket.socket) -> bool:
