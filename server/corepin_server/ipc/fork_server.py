@@ -11,14 +11,14 @@ import signal
 import socket
 import subprocess
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
-from corepin.errors import CorepinError, summarize
+from corepin.errors import CorepinError
 from corepin.process import describe_exit, python_command
 from corepin_server.errors import UndeliveredError, WorkerDiedError
 from corepin_server.ipc.fork_loop import end_group
-from corepin_server.ipc.messages import receive_object, send_object, socket_pair
+from corepin_server.ipc.messages import receive_object, socket_pair
+from corepin_server.ipc.peer import Link, Loss
 
 _ENVIRONMENT = {
     # OpenBLAS starts its threads on import, and a fork server must have none.
@@ -39,6 +39,8 @@ class Child:
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self.pid = 0
+        self.settled = asyncio.Event()
+        """Set once the pid is known, or never will be."""
         self.exited: asyncio.Future[int] = self._loop.create_future()
         self.kill = kill
         self._about, self._status, self._output = about, status, output
@@ -52,6 +54,8 @@ class Child:
         try:
             await readable.wait()
             result = receive_object(self._status)
+            # The report can overtake the fork server's word, which comes on another socket.
+            await self.settled.wait()
         except EOFError:
             raise WorkerDiedError(f"its process {describe_exit(await asyncio.shield(self.exited))}") from None
         except asyncio.CancelledError:
@@ -87,7 +91,7 @@ class ForkServer:
         self._preload = preload
         self._process: subprocess.Popen[bytes] | None = None
         self._commands: socket.socket
-        self._watched = False
+        self._link: Link | None = None
         self._children: dict[int, Child] = {}
         self._numbers = itertools.count()
 
@@ -118,49 +122,45 @@ class ForkServer:
             self.start()
         except OSError:
             raise UndeliveredError from None
-        if not self._watched:
-            asyncio.get_running_loop().add_reader(self._commands.fileno(), self._read)
-            self._watched = True
-        number = next(self._numbers)
+        self._link = self._link or Link(self._commands, self._on_event, self._on_loss, self._on_end)
+        number, call = next(self._numbers), pickle.dumps((function, args))
         (status, their_status), (output, their_output) = socket_pair(), socket_pair(socket.SOCK_STREAM)
         about = {"source": label, "model": model}
         child = self._children[number] = Child(about, status, output, lambda: self._kill(number))
-        self._send("fork", number, pickle.dumps((function, args)), [their_output, their_status, *sockets])
+        self._link.send(("fork", number, call, [their_output, their_status, *sockets]), label=number)
         return child
 
     def close(self) -> None:
         """Ends the server, and with it every child."""
-        if self._process is None:
+        process, self._process = self._process, None
+        if process is None:
             return
-        if self._watched:
-            asyncio.get_running_loop().remove_reader(self._commands.fileno())
-        self._commands.close()
-        self._process.kill()
-        self._process.wait()
-        self._process, self._watched = None, False
-        while self._children:
-            _, child = self._children.popitem()
+        link, self._link = self._link, None
+        (link or self._commands).close()
+        process.kill()
+        process.wait()
+        for number, child in list(self._children.items()):
             if child.pid:
                 end_group(child.pid)
-            child.exited.set_result(-signal.SIGKILL)
+            self._on_event(("exited", number, -signal.SIGKILL))
 
     def _kill(self, number: int) -> None:
-        if number in self._children:
-            self._send("kill", number)
+        if self._link and number in self._children:
+            self._link.send(("kill", number), label=number)
 
-    def _send(self, command: str, number: int, *details: object) -> None:
-        # If the server has died, `_read` is about to find out.
-        with suppress(ConnectionError):
-            send_object(self._commands, (command, number, *details), label=number)
-
-    def _read(self) -> None:
-        try:
-            event, number, value = receive_object(self._commands)
-        except (EOFError, OSError) as error:
-            log.error("the fork server has died (%s); its workers will be replaced", summarize(error))
-            self.close()
-            return
+    def _on_event(self, received: tuple[str, int, int]) -> None:
+        event, number, value = received
+        self._children[number].settled.set()
         if event == "started":
             self._children[number].pid = value
         else:
             self._children.pop(number).exited.set_result(value)
+
+    def _on_loss(self, loss: Loss) -> None:
+        log.error("ending the fork server, since its news was lost: %s", loss)
+        self.close()
+
+    def _on_end(self) -> None:
+        if self._process is not None:
+            log.error("the fork server has died; its workers will be replaced")
+            self.close()
