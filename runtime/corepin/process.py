@@ -17,11 +17,11 @@ from typing import IO, Any, TypeVar
 from corepin.errors import CorepinError, OutOfMemoryError, RunError, summarize
 
 T = TypeVar("T")
-_PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC = 1
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360, "s390x": 350, "riscv64": 279}
 _LOG_LIMIT = 1 << 20
 _libc = ctypes.CDLL(None, use_errno=True)
+_children: weakref.WeakSet[Child] = weakref.WeakSet()
 
 
 class TimedOutError(RunError):
@@ -40,7 +40,10 @@ def memory_file(name: str) -> int:
 
 
 class Child:
-    """Has the affinity of the thread that makes it. It ends when closed or dropped, and with this process."""
+    """Has the affinity of the thread that makes it. It ends when closed or dropped, and with this process.
+
+    Its standard input is its lifeline, which it must leave open.
+    """
 
     def __init__(
         self,
@@ -73,12 +76,24 @@ class Child:
                     file.close()
                 raise
             self.close = weakref.finalize(self, _end, self._process, ours)
+            _children.add(self)
             if sys.platform == "linux":
-                _kill_at_hangup(watched, self._process.pid)
+                kill_at_hangup(watched, self._process.pid)
 
     @property
     def pid(self) -> int:
         return self._process.pid
+
+    def is_stopped(self) -> bool:
+        """As by SIGSTOP."""
+        try:
+            return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+        except ChildProcessError:
+            return False
+
+    def kill(self) -> None:
+        """Unlike `close`, this does not wait."""
+        self._process.kill()
 
     def wait(self, timeout: float | None = None) -> str | None:
         """None if it ended well; otherwise how it ended."""
@@ -98,12 +113,12 @@ class Child:
         return text
 
 
-def _kill_at_hangup(pipe: int, pid: int) -> None:
-    """Has the kernel kill `pid` when the pipe's writing end closes, however busy or stuck it is.
+def kill_at_hangup(pipe: int, leader: int) -> None:
+    """Has the kernel kill a process group when the pipe's writing end closes, however busy or stuck it is.
 
     PR_SET_PDEATHSIG will not do: it fires when the thread that made the child ends, not the process.
     """
-    fcntl.fcntl(pipe, fcntl.F_SETOWN, pid)
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, -leader)
     fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
@@ -115,12 +130,17 @@ def _end(process: subprocess.Popen[bytes], files: Sequence[IO[bytes]]) -> None:
         file.close()
 
 
-def die_with_parent(parent: int) -> None:
-    """For a fork. The kernel sends the signal when the *thread* that started this process ends."""
-    if sys.platform == "linux":
-        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
+def _disown_children() -> None:
+    """A fork of this process must neither keep our children alive, nor end them as it exits."""
+    for child in _children:
+        if detached := child.close.detach():
+            _, _, (_, files), _ = detached
+            for file in files:
+                file.close()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_disown_children)
 
 
 def python_command(module: str, function: str) -> list[str]:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
-import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +11,7 @@ from dataclasses import replace
 from typing import cast
 
 from corepin.errors import CorepinError
-from corepin.process import describe_exit, python_command
+from corepin.process import Child, python_command
 from corepin_server.daemon.front_end import Assignment, FrontEndServers
 from corepin_server.errors import UnavailableError
 from corepin_server.ipc.messages import send_object, socket_pair
@@ -38,7 +36,7 @@ class Fleet:
         self._context, self._supervisor, self._assignments = context, supervisor, assignments
         self.members: list[FrontEndServers] = []
         self._keepers: list[asyncio.Task[None]] = []
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._processes: list[Child] = []
 
     async def start(self) -> None:
         if len(self._assignments) == 1:
@@ -62,19 +60,18 @@ class Fleet:
 
     def kill(self) -> None:
         for process in self._processes:
-            process.kill()
-            process.wait()
+            process.close()
 
     async def _join(self, member: FrontEndServers) -> None:
         await self._supervisor.attach(member)
         await member.start()
         self.members.append(member)
 
-    async def _launch(self, assignment: Assignment) -> tuple[Peer, subprocess.Popen[bytes]]:
+    async def _launch(self, assignment: Assignment) -> tuple[Peer, Child]:
         ours, theirs = socket_pair()
         with theirs:
-            command = [*python_command("corepin_server.daemon.front_end", "main"), str(os.getpid())]
-            process = subprocess.Popen(command, stdin=theirs.fileno(), env={**os.environ, "OPENBLAS_NUM_THREADS": "1"})
+            command = [*python_command("corepin_server.daemon.front_end", "main"), str(theirs.fileno())]
+            process = Child(command, pass_fds=[theirs.fileno()], quiet=False)
         self._processes.append(process)
         self._context.other_pids.add(process.pid)
         # We keep the listening socket, so connections that arrive while a front end is replaced only wait.
@@ -85,15 +82,13 @@ class Fleet:
             await self._join(cast(FrontEndServers, peer))
         return peer, process
 
-    async def _keep(self, assignment: Assignment, peer: Peer, process: subprocess.Popen[bytes]) -> None:
+    async def _keep(self, assignment: Assignment, peer: Peer, process: Child) -> None:
         deaths = 0
         while True:
             born, member = time.monotonic(), cast(FrontEndServers, peer)
             await peer.closed.wait()
             process.kill()
-            log.error(
-                "front end %d %s; starting another", process.pid, describe_exit(await asyncio.to_thread(process.wait))
-            )
+            log.error("front end %d %s; starting another", process.pid, await asyncio.to_thread(process.wait))
             self._processes.remove(process)
             self._context.other_pids.discard(process.pid)
             self._supervisor.detach(member)

@@ -14,7 +14,6 @@ from typing import Any, cast
 import uvloop
 
 from corepin.heap import keep_heap
-from corepin.process import die_with_parent
 from corepin_server.access import Access
 from corepin_server.daemon.ports import connection_limits
 from corepin_server.front import queries
@@ -78,13 +77,12 @@ class FrontEndServers(Router):
 
 
 def main() -> None:
-    """A front end's own process. Its argument is the parent's pid; standard input is a socket to the supervisor."""
-    die_with_parent(int(sys.argv[1]))
+    """A front end's own process. Its argument is the descriptor of a socket to the supervisor."""
     # The supervisor orders the shutdown.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     set_up_logging()
-    channel = socket.socket(fileno=os.dup(0))
+    channel = socket.socket(fileno=int(sys.argv[1]))
     uvloop.run(_serve(channel, receive_object(channel)))
 
 

@@ -12,20 +12,29 @@ import sys
 import traceback
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
 
-from corepin.process import die_with_parent
+from corepin.process import kill_at_hangup
 from corepin_server.errors import UndeliveredError
+from corepin_server.ipc.mailbox import close_all
 from corepin_server.ipc.messages import receive_object, send_object
 
 
+class _Forked(NamedTuple):
+    number: int
+    lifeline: int
+    """Only this process holds it, so its death ends the fork and all that the fork started."""
+
+
 def main() -> None:
-    """Arguments: modules to import. Commands come on standard input, a socket that closes when the daemon dies."""
+    """Arguments: the descriptor of a socket that brings commands, then modules to import."""
     # A service manager signals every process at once, but the workers must finish what was accepted.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    commands = socket.socket(fileno=os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    for module in sys.argv[1:]:
+    commands = socket.socket(fileno=int(sys.argv[1]))
+    commands.set_inheritable(False)
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nowhere, 1)
+    for module in sys.argv[2:]:
         with suppress(ImportError):
             import_module(module)
     # A collection in a child would touch every inherited object, and so copy its page.
@@ -34,67 +43,76 @@ def main() -> None:
     waker.setblocking(False)
     signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    children: dict[int, int] = {}
+    forks: dict[int, _Forked] = {}
     with suppress(EOFError, ConnectionError):
         while True:
             readable, _, _ = select.select([commands, wake], [], [])
             if wake in readable:
                 wake.recv(4096)
-                while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                    end_group(ended[0])
-                    send_object(commands, ("exited", children.pop(ended[0]), os.waitstatus_to_exitcode(ended[1])))
+                _reap(commands, forks)
             if commands in readable:
-                _obey(commands, children, [commands, wake, waker])
-    for pid in children:
-        end_group(pid)
+                _obey(commands, forks, nowhere, [commands, wake, waker])
     os._exit(0)
 
 
-def end_group(pid: int) -> None:
-    """Ends a child and what it started. A fork of a dead worker would keep its sockets open, and so hide the death."""
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
+def _reap(commands: socket.socket, forks: dict[int, _Forked]) -> None:
+    while forks and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        pid, status = ended
+        # What a dead worker started would keep its sockets open, and so hide the death.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
+        number, lifeline = forks.pop(pid)
+        os.close(lifeline)
+        send_object(commands, ("exited", number, os.waitstatus_to_exitcode(status)))
 
 
-def _obey(commands: socket.socket, children: dict[int, int], private: list[socket.socket]) -> None:
+def _obey(commands: socket.socket, forks: dict[int, _Forked], nowhere: int, private: list[socket.socket]) -> None:
     try:
         command, number, *details = receive_object(commands)
     except UndeliveredError as error:
         send_object(commands, ("exited", error.label, 1))
         return
     if command == "kill":
-        # Only an unreaped child is signalled, so a pid that was reused is never hit.
-        for pid in (pid for pid, owner in children.items() if owner == number):
+        # Only an unreaped fork is signalled, so a pid that was reused is never hit.
+        for pid in (pid for pid, fork in forks.items() if fork.number == number):
             os.kill(pid, signal.SIGKILL)
         return
     call, sockets = details
-    parent = os.getpid()
+    pipe: tuple[int, ...] = ()
     try:
+        watched, lifeline = pipe = os.pipe()
         pid = os.fork()
     except OSError:
+        close_all(pipe)
         send_object(commands, ("exited", number, 1))
     else:
         if pid == 0:
-            _become_child(parent, private, call, sockets)
-        children[pid] = number
+            os.dup2(nowhere, 0)
+            close_all([nowhere, lifeline, *(fork.lifeline for fork in forks.values()), *(s.detach() for s in private)])
+            _run_fork(watched, call, sockets)
+        os.close(watched)
+        forks[pid] = _Forked(number, lifeline)
         send_object(commands, ("started", number, pid))
     for each in sockets:
         each.close()
 
 
-def _become_child(parent: int, private: list[socket.socket], call: bytes, sockets: list[Any]) -> NoReturn:
+def _run_fork(watched: int, call: bytes, sockets: list[socket.socket]) -> NoReturn:
     code = 1
     try:
-        die_with_parent(parent)
         os.setpgid(0, 0)
+        kill_at_hangup(watched, os.getpid())
+        hangup = select.poll()
+        hangup.register(watched)
+        if hangup.poll(0):
+            os._exit(code)
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         output, *given = sockets
-        os.dup2(output.fileno(), 1)
-        os.dup2(output.fileno(), 2)
-        for each in (*private, output):
-            each.close()
+        with output:
+            os.dup2(output.fileno(), 1)
+            os.dup2(output.fileno(), 2)
         function, args = pickle.loads(call)
         function(*given, *args)
         code = 0

@@ -9,22 +9,18 @@ import os
 import pickle
 import signal
 import socket
-import subprocess
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from corepin.errors import CorepinError
+from corepin import process
 from corepin.process import describe_exit, python_command
 from corepin_server.errors import UndeliveredError, WorkerDiedError
-from corepin_server.ipc.fork_loop import end_group
 from corepin_server.ipc.messages import receive_object, socket_pair
 from corepin_server.ipc.peer import Link, Loss
+from corepin_server.tasks import repeat
 
-_ENVIRONMENT = {
-    # OpenBLAS starts its threads on import, and a fork server must have none.
-    "OPENBLAS_NUM_THREADS": "1",
-    "PYTHONUNBUFFERED": "1",
-}
+_CHECK_SECONDS = 1.0
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
 """Transparent huge pages for large blocks, which makes a convolutional network a few percent faster."""
 
@@ -85,13 +81,15 @@ class Child:
 
 
 class ForkServer:
-    """Starts again by itself if it dies."""
+    """Starts again by itself if it dies or is stopped."""
 
     def __init__(self, preload: Sequence[str]) -> None:
         self._preload = preload
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: process.Child | None = None
         self._commands: socket.socket
         self._link: Link | None = None
+        self._checks: asyncio.Task[None]
+        self._was_stopped = False
         self._children: dict[int, Child] = {}
         self._numbers = itertools.count()
 
@@ -105,14 +103,10 @@ class ForkServer:
             return
         self._commands, theirs = socket_pair()
         with theirs:
-            self._process = subprocess.Popen(
-                [*python_command("corepin_server.ipc.fork_loop", "main"), *self._preload],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                env={"GLIBC_TUNABLES": _HUGE_PAGES, **os.environ, **_ENVIRONMENT},
-                # Ctrl-C must reach only the supervisor, which lets the workers finish.
-                start_new_session=True,
-            )
+            command = python_command("corepin_server.ipc.fork_loop", "main")
+            env = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _HUGE_PAGES), "PYTHONUNBUFFERED": "1"}
+            descriptor = theirs.fileno()
+            self._process = process.Child([*command, str(descriptor), *self._preload], env, [descriptor], quiet=False)
 
     def fork(
         self, label: str, function: Callable[..., None], sockets: Sequence[socket.socket], *args: Any, model: str = ""
@@ -122,7 +116,9 @@ class ForkServer:
             self.start()
         except OSError:
             raise UndeliveredError from None
-        self._link = self._link or Link(self._commands, self._on_event, self._on_loss, self._on_end)
+        if self._link is None:
+            self._link = Link(self._commands, self._on_event, self._on_loss, self._on_end)
+            self._checks, self._was_stopped = repeat(_CHECK_SECONDS, self._check), False
         number, call = next(self._numbers), pickle.dumps((function, args))
         (status, their_status), (output, their_output) = socket_pair(), socket_pair(socket.SOCK_STREAM)
         about = {"source": label, "model": model}
@@ -132,17 +128,24 @@ class ForkServer:
 
     def close(self) -> None:
         """Ends the server, and with it every child."""
-        process, self._process = self._process, None
-        if process is None:
+        server, self._process = self._process, None
+        if server is None:
             return
-        link, self._link = self._link, None
-        (link or self._commands).close()
-        process.kill()
-        process.wait()
-        for number, child in list(self._children.items()):
-            if child.pid:
-                end_group(child.pid)
+        server.close()
+        if self._link is not None:
+            self._checks.cancel()
+            self._link.close()
+        self._link = None
+        self._commands.close()
+        for number in list(self._children):
             self._on_event(("exited", number, -signal.SIGKILL))
+
+    def _check(self) -> None:
+        stopped = self._process is not None and self._process.is_stopped()
+        if stopped and self._was_stopped:
+            log.error("ending the fork server, which is stopped; its workers will be replaced")
+            self.close()
+        self._was_stopped = stopped
 
     def _kill(self, number: int) -> None:
         if self._link and number in self._children:
