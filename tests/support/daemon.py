@@ -69,11 +69,11 @@ def triton_inputs(module, inputs):
 class Daemon:
     """Use it in a `with` block. It is up, though not always ready, once constructed."""
 
-    def __init__(self, *arguments, env=None, prefix=(), client=None):
+    def __init__(self, *arguments, env=None, prefix=(), client=None, corepin=COREPIN):
         self._folder = tempfile.TemporaryDirectory()
         self._out, self._err = Path(self._folder.name, "out"), Path(self._folder.name, "err")
         with self._out.open("w") as out, self._err.open("w") as err:
-            command = [*prefix, *COREPIN, "serve", *FREE_PORTS, *map(str, arguments)]
+            command = [*prefix, *corepin, "serve", *FREE_PORTS, *map(str, arguments)]
             self.process = subprocess.Popen(command, stdout=out, stderr=err, env={**os.environ, **(env or {})})
         try:
             wait_until(lambda: "/metrics" in self.banner or self.process.poll() is not None, timeout=200)
@@ -146,6 +146,18 @@ class Daemon:
     def processes(self):
         root = psutil.Process(self.process.pid)
         return [root, *root.children(recursive=True)]
+
+    def front_ends(self, count):
+        """Waits until `count` front ends have processes of their own, and are serving."""
+
+        def serving():
+            port = int(self.grpc_address.rpartition(":")[2])
+            with suppress(psutil.NoSuchProcess):
+                children = psutil.Process(self.process.pid).children()
+                found = [each for each in children if port in (c.laddr.port for c in each.net_connections("tcp"))]
+                return len(found) == count and found
+
+        return wait_until(serving)
 
     def signal_worker(self, model, number=signal.SIGKILL, schedule="default"):
         pid = wait_until(lambda: self.session(model, schedule)["pid"])

@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -36,7 +37,6 @@ from corepin_server.telemetry.tracing import start_tracing
 class Assignment:
     options: ServeOptions
     access: Access
-    listener: socket.socket
     grpc_address: str
     helpers: int
 
@@ -44,9 +44,12 @@ class Assignment:
 class FrontEndServers(Router):
     """The router, with the calls by which the daemon starts and stops its servers."""
 
-    def __init__(self, control: Control, assignment: Assignment) -> None:
+    def __init__(self, control: Control, assignment: Assignment, listeners: Sequence[socket.socket]) -> None:
         super().__init__(control, assignment.options)
-        self._assignment = assignment
+        self._assignment, self._listeners = assignment, listeners
+
+    async def ping(self) -> None:
+        """An answer shows that the event loop is turning."""
 
     async def start(self) -> None:
         given, options = self._assignment, self.options
@@ -56,13 +59,16 @@ class FrontEndServers(Router):
         helpers = Helpers(self.control, given.helpers, spare_bytes)
         service = Service(self, given.access, helpers, options.max_request_bytes, spare_bytes)
         limits = connection_limits()
-        self._http = rest_server(create_app(service), service, given.listener, limits.rest, options)
+        self._http = rest_server(create_app(service), service, self._listeners, limits.rest, options)
         self._grpc = GrpcServer(self, given.access, helpers, given.grpc_address, limits.grpc)
         await self._grpc.start()
         await self._http.start()
         # Requests leave no cycles, so collections would only walk what start-up made, again and again.
         gc.freeze()
         gc.set_threshold(20_000)
+
+    async def accept_on(self, seats: Sequence[int]) -> None:
+        self._http.accept_on(seats)
 
     async def example_request(self, model: str) -> dict[str, Any]:
         return await queries.example_request(self, model)
@@ -77,17 +83,17 @@ class FrontEndServers(Router):
 
 
 def main() -> None:
-    """A front end's own process. Its argument is the descriptor of a socket to the supervisor."""
+    """A front end's own process. Its arguments are descriptors: a socket to the supervisor, then the listeners."""
     # The supervisor orders the shutdown.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     set_up_logging()
-    channel = socket.socket(fileno=int(sys.argv[1]))
-    uvloop.run(_serve(channel, receive_object(channel)))
+    channel, *listeners = (socket.socket(fileno=int(each)) for each in sys.argv[1:])
+    uvloop.run(_serve(channel, receive_object(channel), listeners))
 
 
-async def _serve(channel: socket.socket, assignment: Assignment) -> None:
+async def _serve(channel: socket.socket, assignment: Assignment, listeners: Sequence[socket.socket]) -> None:
     supervisor = Peer(channel)
-    supervisor.local = FrontEndServers(cast(Control, supervisor), assignment)
+    supervisor.local = FrontEndServers(cast(Control, supervisor), assignment, listeners)
     await supervisor.closed.wait()
     os._exit(0)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from corepin.errors import ConfigError
 
+BACKLOG = 4096
 _OWN_DESCRIPTORS = 64
 
 
@@ -30,13 +31,13 @@ def listen(host: str, port: int, flag: str, copies: int = 1) -> list[socket.sock
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         both = family == socket.AF_INET6 and address[0] == "::"
         # Without SO_REUSEPORT first, or a second daemon would silently share the port with this one.
-        alone = socket.create_server(address, family=family, backlog=4096, dualstack_ipv6=both)
+        alone = socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
         if copies == 1:
             return [alone]
         with alone:
             address = alone.getsockname()
         return [
-            socket.create_server(address, family=family, backlog=4096, dualstack_ipv6=both, reuse_port=True)
+            socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both, reuse_port=True)
             for _ in range(copies)
         ]
     except socket.gaierror as error:

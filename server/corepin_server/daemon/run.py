@@ -6,6 +6,7 @@ import asyncio
 import logging
 import signal
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -43,18 +44,17 @@ class Daemon:
         self._options, self._machine = options, detect_machine(options.cpus)
         count = options.frontends or chosen_front_ends(self._machine.budget)
         listeners = ports.listen(options.host, options.http_port, "--http-port", count)
-        metrics = ports.listen(options.host, options.metrics_port, "--metrics-port")[0]
+        metrics = ports.listen(options.host, options.metrics_port, "--metrics-port")
         grpc_address = ports.free_port(options.host, options.grpc_port, "--grpc-port")
         self._addresses = {
             "http": ports.address_of(listeners[0]),
             "grpc": grpc_address,
-            "metrics": ports.address_of(metrics),
+            "metrics": ports.address_of(metrics[0]),
         }
         context = Context(options, self._machine, forks)
         self._supervisor = Supervisor(context, catalog)
         helpers = max(1, self._machine.budget // (2 * count))
-        assignments = [Assignment(options, access, each, grpc_address, helpers) for each in listeners]
-        self._fleet = Fleet(context, self._supervisor, assignments)
+        self._fleet = Fleet(context, self._supervisor, Assignment(options, access, grpc_address, helpers), listeners)
         # Health is here too because a kubelet has no client certificate to show to the REST port.
         routes = [
             Route("/metrics", self._scrape),
@@ -84,16 +84,17 @@ class Daemon:
 
     async def _start_and_serve(self) -> None:
         await self._metrics.start()
+        self._metrics.accept_on([0])
         await self._fleet.start()
         broken = await self._supervisor.start()
         for name, trouble in broken.items():
             log.error('model "%s" cannot be loaded: %s', name, trouble, extra={"model": name})
         sessions, example = await self._supervisor.sessions(), None
-        if name := next((row["model"] for row in sessions if row["state"] == "ready"), ""):
-            with suppress(CorepinError, IndexError):
-                example = name, await self._fleet.members[0].example_request(name)
-        ready = self._supervisor.repository.ready
-        print(banner(self._options, self._machine, self._addresses, sessions, example, ready), flush=True)
+        front_end = next(iter(self._fleet.serving.values()), None)
+        if front_end and (name := next((row["model"] for row in sessions if row["state"] == "ready"), "")):
+            with suppress(CorepinError):
+                example = name, await front_end.example_request(name)
+        print(banner(self._options, self._machine, self._addresses, sessions, example, self._ready), flush=True)
         await asyncio.Event().wait()
 
     async def _drain(self) -> None:
@@ -104,10 +105,17 @@ class Daemon:
         await asyncio.sleep(delay)
         await self._fleet.stop()
 
+    @property
+    def _ready(self) -> bool:
+        return self._supervisor.repository.ready and bool(self._fleet.serving)
+
     async def _health(self, request: Request) -> Response:
-        ready = self._supervisor.repository.ready
+        ready = self._ready
         return JSONResponse({"live": True, "ready": ready}, 200 if ready or request.url.path.endswith("live") else 503)
 
     async def _scrape(self, _: Request) -> Response:
-        snapshot = await self._supervisor.metrics()
+        try:
+            snapshot = replace(await self._supervisor.metrics(), ready=self._ready)
+        except CorepinError as error:
+            return JSONResponse({"error": str(error)}, 503)
         return Response(await asyncio.to_thread(snapshot.exposition), media_type=CONTENT_TYPE_PLAIN_0_0_4)

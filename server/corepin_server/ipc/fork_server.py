@@ -12,8 +12,8 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from corepin.errors import CorepinError
 from corepin import process
+from corepin.errors import CorepinError
 from corepin.process import describe_exit, python_command
 from corepin_server.errors import UndeliveredError, WorkerDiedError
 from corepin_server.ipc.messages import receive_object, socket_pair

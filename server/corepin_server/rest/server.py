@@ -9,7 +9,7 @@ import socket
 import ssl
 import termios
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -34,7 +34,7 @@ class HttpServer:
     def __init__(
         self,
         app: Callable[..., Any],
-        listener: socket.socket,
+        listeners: Sequence[socket.socket],
         most: int,
         protocol: type[Connection] = Connection,
         **settings: Any,
@@ -52,7 +52,10 @@ class HttpServer:
         config.load()
         self._server = uvicorn.Server(config)
         self._server.lifespan = config.lifespan_class(config)
-        self._listener, self._most, self._protocol = listener, most, protocol
+        self._listeners, self._most, self._protocol = list(listeners), most, protocol
+        self._port = listeners[0].getsockname()[1]
+        self._accepting: list[socket.socket] = []
+        self._stopping = False
         self._pacer: asyncio.Task[None] | None = None
         self._sockets: dict[Connection, socket.socket] = {}
         self._newcomers: OrderedDict[Connection, None] = OrderedDict()
@@ -62,10 +65,15 @@ class HttpServer:
         self._warn_at = 0.0
 
     async def start(self) -> None:
+        """It accepts nothing until `accept_on`."""
         await self._server.startup([])
-        self._listener.setblocking(False)
-        self._listen()
         self._pacer = repeat(1.0, self._check_pace)
+
+    def accept_on(self, places: Iterable[int]) -> None:
+        """On the listeners at these places, and no others. Other processes may accept on them too."""
+        self._pause()
+        self._accepting = [] if self._stopping else [self._listeners[place] for place in places]
+        self._listen()
 
     def retire_connections(self) -> None:
         """Each connection closes after its next response, so that clients move to another replica."""
@@ -76,24 +84,30 @@ class HttpServer:
     async def stop(self) -> None:
         """Returns once every request that was accepted is answered."""
         self.retire_connections()
-        asyncio.get_running_loop().remove_reader(self._listener.fileno())
-        await self._server.shutdown([self._listener])
+        self._stopping = True
+        self.accept_on([])
+        await self._server.shutdown(self._listeners)
         if self._pacer is not None:
             self._pacer.cancel()
 
     def _listen(self) -> None:
-        if self._listener.fileno() >= 0:
-            asyncio.get_running_loop().add_reader(self._listener.fileno(), self._accept)
+        for listener in self._accepting:
+            listener.setblocking(False)
+            asyncio.get_running_loop().add_reader(listener.fileno(), self._accept, listener)
 
-    def _accept(self) -> None:
+    def _pause(self) -> None:
+        for listener in self._accepting:
+            asyncio.get_running_loop().remove_reader(listener.fileno())
+
+    def _accept(self, listener: socket.socket) -> None:
         try:
-            client, _ = self._listener.accept()
+            client, _ = listener.accept()
         except (BlockingIOError, ConnectionError):
             return
         except OSError:
             # Something else has used up the descriptors. The listener stays readable, and would spin the loop.
             self._make_room()
-            asyncio.get_running_loop().remove_reader(self._listener.fileno())
+            self._pause()
             asyncio.get_running_loop().call_later(0.01, self._listen)
             return
         if len(self._sockets) >= self._most and not self._make_room():
@@ -115,7 +129,7 @@ class HttpServer:
             self._forget(connection)
             if not isinstance(error, OSError):
                 raise
-        if self._listener.fileno() < 0 and connection in self._sockets:
+        if self._stopping and connection in self._sockets:
             connection.shutdown()
 
     def _forget(self, connection: Connection) -> None:
@@ -128,7 +142,7 @@ class HttpServer:
         if now >= self._warn_at:
             self._warn_at = now + _WARN_EVERY_SECONDS
             problem = "port %d is full, with %d connections: closing idle ones or refusing new ones; raise `ulimit -Hn`"
-            log.warning(problem, self._listener.getsockname()[1], len(self._sockets))
+            log.warning(problem, self._port, len(self._sockets))
         while len(self._newcomers) > max(1, self._most // 4):
             connection, _ = self._newcomers.popitem(last=False)
             if connection.cycle is None and self._evict(connection):
@@ -171,11 +185,11 @@ def _has_bytes_in_transit(client: socket.socket) -> bool:
 
 
 def rest_server(
-    app: Callable[..., Any], service: Service, listener: socket.socket, most: int, options: ServeOptions
+    app: Callable[..., Any], service: Service, listeners: Sequence[socket.socket], most: int, options: ServeOptions
 ) -> HttpServer:
     return HttpServer(
         app,
-        listener,
+        listeners,
         most,
         type("Connection", (Connection,), {"service": service}),
         ssl_certfile=options.tls_cert,
