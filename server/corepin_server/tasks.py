@@ -19,7 +19,7 @@ _running: set[asyncio.Task[Any]] = set()
 
 def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """Its failure is logged, unless that is a CorepinError which reaches someone who waits for the task."""
-    task = asyncio.get_running_loop().create_task(work, name=work.__qualname__)
+    task = asyncio.get_running_loop().create_task(work, name=getattr(work, "__qualname__", None))
     _running.add(task)
     task.add_done_callback(_finished)
     return task
