@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from corepin.cpu import Machine
+from corepin.errors import printable
 from corepin_server.options import ServeOptions
 
 _LONGEST_INLINE_REQUEST = 600
@@ -38,7 +39,7 @@ def banner(
         lines.append("  Models load on first use." if options.memory_budget else "  No model is loaded.")
     if example:
         lines += ["", "Try it:", "  " + _curl_line(options, base, *example)]
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+    return "\n".join(map(printable, lines))
 
 
 def _session_line(row: dict[str, Any]) -> str:

@@ -8,6 +8,8 @@ import sys
 from datetime import UTC, datetime
 from typing import Any
 
+from corepin.errors import printable
+
 
 def _context(record: logging.LogRecord) -> dict[str, str]:
     """A library's own records name it as their source."""
@@ -32,16 +34,12 @@ class _JsonLines(logging.Formatter):
 class _Readable(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
         extras = "".join(f" {name}={value}" for name, value in _context(record).items())
-        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower():<7} {_inert(record.message + extras)}"
+        text = printable(record.message + extras)
+        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower():<7} {text}"
 
     def formatException(self, ei: Any) -> str:  # noqa: N802
         # Indented, so that no line of an error's text can pass for a log line.
-        return "\n".join(f"    {_inert(line)}" for line in super().formatException(ei).split("\n"))
-
-
-def _inert(text: str) -> str:
-    """Escapes what a terminal would act on."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+        return "\n".join(f"    {printable(line)}" for line in super().formatException(ei).split("\n"))
 
 
 def set_up_logging() -> None:
