@@ -24,10 +24,11 @@ BAD_BODIES = [b"", b"{", b'{"inputs": []}', json.dumps(json_request({"ids": np.a
 
 @dataclass
 class Report:
+    frontends: int
     events: Counter = field(default_factory=Counter)
     problems: list = field(default_factory=list)
     readings: list = field(default_factory=list)
-    """After each round: MiB and descriptors of the supervisor with its front end, then of all processes."""
+    """After each round: MiB and descriptors of the supervisor, which holds a lone front end, then of all processes."""
 
     def growth(self):
         """From the end of the first round, which warms everything up, to the end of the last."""
@@ -35,7 +36,9 @@ class Report:
 
     def is_flat(self):
         own_memory, own_descriptors, memory, descriptors = self.growth()
-        return own_memory < 32 and memory < max(100, self.readings[0][2] / 5) and max(own_descriptors, descriptors) < 16
+        # A front end connects to a worker only once it has a request for it, so the total wavers with their number.
+        steady = own_descriptors < 16 and descriptors < 16 * self.frontends
+        return steady and own_memory < 32 and memory < max(100, self.readings[0][2] / 5)
 
 
 @contextmanager
@@ -82,14 +85,17 @@ def over_a_stream(daemon):
 
 
 class Soak:
-    def __init__(self, daemon, folder, cases, rng):
-        self.report = Report()
+    def __init__(self, daemon, folder, cases, rng, frontends):
+        self.report = Report(frontends)
         self._daemon, self._folder, self._cases, self._rng = daemon, folder, cases, rng
+        self._frontends = frontends
         self._version = 1
         self._running = False
 
     def round(self, seconds):
         callers = [over_json, over_binary, over_grpc, over_a_stream] * 2
+        if self._frontends > 1:
+            self._end_a_front_end()
         self._running = True
         with ThreadPoolExecutor(len(callers) + 1) as threads:
             work = [threads.submit(self._call, each, *self._rng.spawn(1)) for each in callers]
@@ -101,6 +107,16 @@ class Soak:
         for each in work:
             each.result()
         self._take_reading()
+
+    def _end_a_front_end(self):
+        """Its open connections would close, so this comes before the callers, who then meet its replacement's start.
+
+        It is always the youngest, so that the others live long enough to show a leak.
+        """
+        victim = max(self._daemon.front_ends(self._frontends), key=psutil.Process.create_time)
+        victim.send_signal((signal.SIGKILL, signal.SIGSTOP)[self.report.events["front ends killed"] % 2])
+        wait_until(lambda: not victim.is_running())
+        self.report.events["front ends killed"] += 1
 
     def _pick(self, rng):
         model = str(rng.choice(list(self._cases)))
@@ -159,6 +175,11 @@ class Soak:
     def _take_reading(self):
         """With the same processes each time: every model on its primary, and a backup loaded for each that has one."""
         daemon = self._daemon
+        if self._frontends > 1:
+            daemon.front_ends(self._frontends)
+            # Each front end starts its own helper, when a large JSON body first reaches it.
+            for _ in range(6 * self._frontends):
+                daemon.infer("doubler", self._cases["doubler"][-1][0])
         with over_grpc(daemon) as call:
             for model, cases in self._cases.items():
                 row = daemon.session(model)
@@ -180,11 +201,11 @@ class Soak:
         self.report.readings.append((*usage[0], *map(sum, zip(*usage, strict=True))))
 
 
-def soak(folder, seconds, rounds, seed, real_models):
+def soak(folder, seconds, rounds, seed, real_models, frontends=1):
     rng = np.random.default_rng(seed)
     cases = models.build(folder, rng, real_models)
-    with Daemon(folder, *POLL, client={"headers": {"connection": "close"}}) as daemon:
-        run = Soak(daemon, folder, cases, rng)
+    with Daemon(folder, *POLL, "--frontends", frontends, client={"headers": {"connection": "close"}}) as daemon:
+        run = Soak(daemon, folder, cases, rng, frontends)
         for _ in range(rounds):
             run.round(seconds / rounds)
         return run.report
