@@ -14,6 +14,7 @@ from typing import Any, cast
 
 import uvloop
 
+from corepin.errors import ConfigError
 from corepin.heap import keep_heap
 from corepin_server.access import Access
 from corepin_server.daemon.ports import connection_limits
@@ -30,7 +31,7 @@ from corepin_server.rest.app import create_app
 from corepin_server.rest.infer import Service
 from corepin_server.rest.server import rest_server
 from corepin_server.telemetry.logs import set_up_logging
-from corepin_server.telemetry.tracing import start_tracing
+from corepin_server.telemetry.tracing import Tracer, otlp_protocol
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,22 @@ class FrontEndServers(Router):
         await asyncio.gather(self._http.stop(), self._grpc.stop())
         if InferRequest.tracer is not None:
             await asyncio.to_thread(InferRequest.tracer.close)
+
+
+def start_tracing() -> Tracer | None:
+    if (protocol := otlp_protocol(os.environ)) is None:
+        return None
+    try:
+        from corepin_server.telemetry.spans import OtlpTracer
+
+        return OtlpTracer(protocol)
+    except ImportError:
+        raise ConfigError(
+            "an OTLP endpoint is set, but the OpenTelemetry packages are missing; "
+            'run `pip install ".[otel]"` in your clone of corepin, or set OTEL_TRACES_EXPORTER=none'
+        ) from None
+    except ValueError as error:
+        raise ConfigError(f"tracing cannot start with these OTEL_* variables: {error}") from None
 
 
 def main() -> None:

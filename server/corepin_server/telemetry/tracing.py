@@ -1,8 +1,7 @@
-"""Optional OpenTelemetry traces. The pool notes when things happened; `spans` turns that into a trace afterwards."""
+"""Optional OpenTelemetry traces. A front end notes when things happened; `spans` turns that into a trace afterwards."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -65,19 +64,3 @@ def otlp_protocol(environment: Mapping[str, str]) -> str | None:
     if protocol not in ("grpc", "http/protobuf"):
         raise ConfigError(f'OTEL_EXPORTER_OTLP_PROTOCOL is {quote(protocol)}; expected "grpc" or "http/protobuf"')
     return protocol
-
-
-def start_tracing() -> Tracer | None:
-    if (protocol := otlp_protocol(os.environ)) is None:
-        return None
-    try:
-        from corepin_server.telemetry.spans import OtlpTracer
-
-        return OtlpTracer(protocol)
-    except ImportError:
-        raise ConfigError(
-            "an OTLP endpoint is set, but the OpenTelemetry packages are missing; "
-            'run `pip install ".[otel]"` in your clone of corepin, or set OTEL_TRACES_EXPORTER=none'
-        ) from None
-    except ValueError as error:
-        raise ConfigError(f"tracing cannot start with these OTEL_* variables: {error}") from None

@@ -11,7 +11,8 @@ import pytest
 import tritonclient.grpc
 
 from corepin.errors import ConfigError
-from corepin_server.telemetry.tracing import otlp_protocol, start_tracing
+from corepin_server.daemon.front_end import start_tracing
+from corepin_server.telemetry.tracing import otlp_protocol
 from tests.support.daemon import Daemon, json_request, triton_inputs, wait_until
 from tests.support.graphs import save
 from tests.support.models import Gate, save_adder, write
@@ -147,7 +148,7 @@ def test_spans_still_waiting_are_sent_at_shutdown_over_http(tmp_path, receiver):
 def test_with_tracing_off_the_sdk_is_never_imported():
     code = """if True:
         import sys, corepin_server.daemon.run
-        from corepin_server.telemetry.tracing import start_tracing
+        from corepin_server.daemon.front_end import start_tracing
         print(start_tracing(), "opentelemetry.sdk" in sys.modules)"""
     assert subprocess.check_output([sys.executable, "-c", code], env={}, text=True) == "None False\n"
 
