@@ -17,7 +17,7 @@ import uvloop
 from corepin.errors import ConfigError
 from corepin.heap import keep_heap
 from corepin_server.access import Access
-from corepin_server.daemon.ports import connection_limits
+from corepin_server.daemon.ports import connection_shares
 from corepin_server.front import queries
 from corepin_server.front.helpers import Helpers
 from corepin_server.front.router import Router
@@ -59,9 +59,9 @@ class FrontEndServers(Router):
         keep_heap(32 * 2**20)
         helpers = Helpers(self.control, given.helpers, spare_bytes)
         service = Service(self, given.access, helpers, options.max_request_bytes, spare_bytes)
-        limits = connection_limits()
-        self._http = rest_server(create_app(service), service, self._listeners, limits.rest, options)
-        self._grpc = GrpcServer(self, given.access, helpers, given.grpc_address, limits.grpc)
+        shares = connection_shares()
+        self._http = rest_server(create_app(service), service, self._listeners, shares.rest, options)
+        self._grpc = GrpcServer(self, given.access, helpers, given.grpc_address, shares.grpc)
         await self._grpc.start()
         await self._http.start()
         # Requests leave no cycles, so collections would only walk what start-up made, again and again.

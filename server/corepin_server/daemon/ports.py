@@ -13,16 +13,16 @@ BACKLOG = 4096
 _OWN_DESCRIPTORS = 64
 
 
-class ConnectionLimits(NamedTuple):
+class ConnectionShares(NamedTuple):
     rest: int
     grpc: int
     metrics: int
 
 
-def connection_limits() -> ConnectionLimits:
-    """For this process. Over a fifth of its descriptors stay free for workers, loads and large tensors."""
+def connection_shares() -> ConnectionShares:
+    """How many each port may hold in this process. Over a fifth of its descriptors stay free for workers, loads and large tensors."""
     room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OWN_DESCRIPTORS
-    return ConnectionLimits(*(max(4, room // share) for share in (2, 4, 32)))
+    return ConnectionShares(*(max(4, room // share) for share in (2, 4, 32)))
 
 
 def listen(host: str, port: int, flag: str, copies: int = 1) -> list[socket.socket]:

@@ -60,7 +60,7 @@ class Daemon:
             Route("/metrics", self._scrape),
             *(Route(f"/v2/health/{each}", self._health) for each in ("live", "ready")),
         ]
-        self._metrics = HttpServer(Starlette(routes=routes), metrics, ports.connection_limits().metrics)
+        self._metrics = HttpServer(Starlette(routes=routes), metrics, ports.connection_shares().metrics)
         self._signals: asyncio.Queue[None] = asyncio.Queue()
 
     async def run(self) -> None:

@@ -3,7 +3,7 @@
 from google.protobuf.descriptor import ServiceDescriptor
 
 from corepin_server.proto import pb
-from corepin_server.proto.descriptors import POOL
+from corepin_server.proto.pb import POOL
 
 SERVICE: ServiceDescriptor = POOL.FindServiceByName("inference.GRPCInferenceService")
 
