@@ -66,4 +66,5 @@ def test_the_wheel_gives_right_answers_on_every_engine(tmp_path, wheel, environm
                 assert result.get_response().parameters["backend"].string_param == f"{engine}/cpu"
             for protocol in ("http", "grpc"):
                 assert daemon.metric("corepin_requests_total", model=engine, protocol=protocol, code="OK") == 2
+        assert daemon.http.post("/v2/models/where/infer", content=b"{not JSON").status_code == 400
         assert [daemon.http.get(path).status_code for path in ("/", "/docs", "/openapi.json")] == [200] * 3
