@@ -9,8 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from corepin.errors import ConfigError, CorepinError
-from corepin_server.cli.flag_values import parse_value
-from corepin_server.cli.triton_flags import accepting_triton_flags
+from corepin_server.cli.flags import accepting_triton_flags, parse_value
 
 
 def _flag(name: str, help: str, panel: str, *aliases: str, **details: Any) -> Any:

@@ -31,7 +31,7 @@ from corepin_server.repository.layout import PYTHON_MODEL, SETTINGS_FILE, TRITON
 
 
 @dataclass(frozen=True)
-class Served:
+class Verified:
     """What the daemon makes of the new folder."""
 
     settings: ModelSettings
@@ -52,7 +52,7 @@ def check_free(output: Path) -> None:
         raise ConfigError(f"cannot make {output}: {above} is not a writable folder; give --output another place")
 
 
-def write_folder(output: Path, source: ModelVersion, found: Search, chosen: Result) -> Served:
+def write_folder(output: Path, source: ModelVersion, found: Search, chosen: Result) -> Verified:
     """The folder appears whole, and only once the daemon's own planner has accepted it."""
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -127,11 +127,11 @@ def _as_tree(settings: ModelSettings, implied: list[str]) -> dict[str, Any]:
     return tree
 
 
-def _verify(folder: Path) -> Served:
+def _verify(folder: Path) -> Verified:
     [version] = find_versions(str(folder), allow_remote_code=False)
     settings = version.settings
     arguments = open_model(version.path), settings.schedules[DEFAULT_SCHEDULE], settings, Cache()
     plan = call_isolated(make_plan, *arguments, timeout=STEP_TIMEOUT)
     if plan.fallback_reason:
         raise LoadError(f"the winner would not be served, so nothing was written: {plan.fallback_reason}")
-    return Served(settings, plan)
+    return Verified(settings, plan)

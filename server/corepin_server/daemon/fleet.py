@@ -19,7 +19,7 @@ from corepin.process import Child, describe_exit, python_command
 from corepin_server.daemon.front_end import Assignment, FrontEndServers
 from corepin_server.daemon.ports import BACKLOG
 from corepin_server.errors import UnavailableError
-from corepin_server.ipc.messages import send_object, socket_pair
+from corepin_server.ipc.parcel import send_object, socket_pair
 from corepin_server.ipc.peer import Peer
 from corepin_server.supervisor.context import Context
 from corepin_server.supervisor.supervisor import Supervisor

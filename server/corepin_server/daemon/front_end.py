@@ -23,7 +23,7 @@ from corepin_server.front.helpers import Helpers
 from corepin_server.front.router import Router
 from corepin_server.grpc.server import GrpcServer
 from corepin_server.ipc.contract import Control
-from corepin_server.ipc.messages import receive_object
+from corepin_server.ipc.parcel import receive_object
 from corepin_server.ipc.peer import Peer
 from corepin_server.options import ServeOptions
 from corepin_server.protocol.request import InferRequest

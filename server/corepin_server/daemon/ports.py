@@ -20,7 +20,7 @@ class ConnectionShares(NamedTuple):
 
 
 def connection_shares() -> ConnectionShares:
-    """How many each port may hold in this process. Over a fifth of its descriptors stay free for workers, loads and large tensors."""
+    """For this process. Over a fifth of its descriptors stay free for workers, loads and large tensors."""
     room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OWN_DESCRIPTORS
     return ConnectionShares(*(max(4, room // share) for share in (2, 4, 32)))
 

@@ -1,169 +1,125 @@
-"""Starting, watching and ending the children of a fork server."""
+"""The fork server: imports the engine once, then forks each worker, which so starts fast and shares that memory.
+
+Whatever this module imports is in every worker, so it must bring in no event loop and start no thread.
+"""
 
 from __future__ import annotations
 
-import asyncio
-import itertools
-import logging
+import gc
 import os
 import pickle
+import select
 import signal
 import socket
-from collections.abc import Callable, Sequence
-from typing import Any
+import sys
+import traceback
+from contextlib import suppress
+from importlib import import_module
+from typing import NamedTuple, NoReturn
 
-from corepin import process
-from corepin.errors import CorepinError
-from corepin.process import describe_exit, python_command
-from corepin_server.errors import UndeliveredError, WorkerDiedError
-from corepin_server.ipc.messages import receive_object, socket_pair
-from corepin_server.ipc.peer import Link, Loss
-from corepin_server.tasks import repeat
-
-_CHECK_SECONDS = 1.0
-_HUGE_PAGES = "glibc.malloc.hugetlb=1"
-"""Transparent huge pages for large blocks, which makes a convolutional network a few percent faster."""
-
-log = logging.getLogger("corepin")
+from corepin.process import kill_at_hangup
+from corepin_server.errors import UndeliveredError
+from corepin_server.ipc.mailbox import close_all
+from corepin_server.ipc.parcel import receive_object, send_object
 
 
-class Child:
-    """A process that was called as `function(status, *sockets, *args)` and reports back once on `status`."""
-
-    def __init__(
-        self, about: dict[str, str], status: socket.socket, output: socket.socket, kill: Callable[[], None]
-    ) -> None:
-        self._loop = asyncio.get_running_loop()
-        self.pid = 0
-        self.settled = asyncio.Event()
-        """Set once the pid is known, or never will be."""
-        self.exited: asyncio.Future[int] = self._loop.create_future()
-        self.kill = kill
-        self._about, self._status, self._output = about, status, output
-        self._unfinished_line = b""
-        self._loop.add_reader(output.fileno(), self._log_output)
-
-    async def report(self) -> Any:
-        """What the child reports. Raises the error that it reports, or WorkerDiedError."""
-        readable = asyncio.Event()
-        self._loop.add_reader(self._status.fileno(), readable.set)
-        try:
-            await readable.wait()
-            result = receive_object(self._status)
-            # The report can overtake the fork server's word, which comes on another socket.
-            await self.settled.wait()
-        except EOFError:
-            raise WorkerDiedError(f"its process {describe_exit(await asyncio.shield(self.exited))}") from None
-        except asyncio.CancelledError:
-            self.kill()
-            raise
-        finally:
-            self._loop.remove_reader(self._status.fileno())
-            self._status.close()
-        if isinstance(result, CorepinError):
-            raise result
-        return result
-
-    async def stop(self) -> None:
-        self.kill()
-        await asyncio.shield(self.exited)
-
-    def _log_output(self) -> None:
-        chunk = self._output.recv(16384)
-        *lines, self._unfinished_line = (self._unfinished_line + chunk).split(b"\n")
-        if not chunk or len(self._unfinished_line) > 16384:
-            lines, self._unfinished_line = [*lines, self._unfinished_line], b""
-        for line in filter(bytes.strip, lines):
-            log.info("%s", line.decode(errors="replace").rstrip(), extra=self._about)
-        if not chunk:
-            self._loop.remove_reader(self._output.fileno())
-            self._output.close()
+class _Forked(NamedTuple):
+    number: int
+    lifeline: int
+    """Only this process holds it, so its death ends the fork and all that the fork started."""
 
 
-class ForkServer:
-    """Starts again by itself if it dies or is stopped."""
+def main() -> None:
+    """Arguments: the descriptor of a socket that brings commands, then modules to import."""
+    # A service manager signals every process at once, but the workers must finish what was accepted.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    commands = socket.socket(fileno=int(sys.argv[1]))
+    commands.set_inheritable(False)
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nowhere, 1)
+    for module in sys.argv[2:]:
+        with suppress(ImportError):
+            import_module(module)
+    # A collection in a fork would touch every inherited object, and so copy its page.
+    gc.freeze()
+    wake, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    forks: dict[int, _Forked] = {}
+    with suppress(EOFError, ConnectionError):
+        while True:
+            readable, _, _ = select.select([commands, wake], [], [])
+            if wake in readable:
+                wake.recv(4096)
+                _reap(commands, forks)
+            if commands in readable:
+                _obey(commands, forks, nowhere, [commands, wake, waker])
+    os._exit(0)
 
-    def __init__(self, preload: Sequence[str]) -> None:
-        self._preload = preload
-        self._process: process.Child | None = None
-        self._commands: socket.socket
-        self._link: Link | None = None
-        self._checks: asyncio.Task[None]
-        self._was_stopped = False
-        self._children: dict[int, Child] = {}
-        self._numbers = itertools.count()
 
-    @property
-    def pid(self) -> int | None:
-        return self._process.pid if self._process else None
+def _reap(commands: socket.socket, forks: dict[int, _Forked]) -> None:
+    while forks and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        pid, status = ended
+        # What a dead worker started would keep its sockets open, and so hide the death.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
+        number, lifeline = forks.pop(pid)
+        os.close(lifeline)
+        send_object(commands, ("exited", number, os.waitstatus_to_exitcode(status)))
 
-    def start(self) -> None:
-        """Needs no event loop, so that the imports there can overlap ours."""
-        if self._process is not None:
-            return
-        self._commands, theirs = socket_pair()
-        with theirs:
-            command = python_command("corepin_server.ipc.fork_loop", "main")
-            env = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _HUGE_PAGES), "PYTHONUNBUFFERED": "1"}
-            descriptor = theirs.fileno()
-            self._process = process.Child([*command, str(descriptor), *self._preload], env, [descriptor], quiet=False)
 
-    def fork(
-        self, label: str, function: Callable[..., None], sockets: Sequence[socket.socket], *args: Any, model: str = ""
-    ) -> Child:
-        """`sockets` move to the child. What the child prints is logged under `label` and `model`."""
-        try:
-            self.start()
-        except OSError:
-            raise UndeliveredError from None
-        if self._link is None:
-            self._link = Link(self._commands, self._on_event, self._on_loss, self._on_end)
-            self._checks, self._was_stopped = repeat(_CHECK_SECONDS, self._check), False
-        number, call = next(self._numbers), pickle.dumps((function, args))
-        (status, their_status), (output, their_output) = socket_pair(), socket_pair(socket.SOCK_STREAM)
-        about = {"source": label, "model": model}
-        child = self._children[number] = Child(about, status, output, lambda: self._kill(number))
-        self._link.send(("fork", number, call, [their_output, their_status, *sockets]), label=number)
-        return child
+def _obey(commands: socket.socket, forks: dict[int, _Forked], nowhere: int, private: list[socket.socket]) -> None:
+    try:
+        command, number, *details = receive_object(commands)
+    except UndeliveredError as error:
+        send_object(commands, ("exited", error.label, 1))
+        return
+    if command == "kill":
+        # Only an unreaped fork is signalled, so a pid that was reused is never hit.
+        for pid in (pid for pid, fork in forks.items() if fork.number == number):
+            os.kill(pid, signal.SIGKILL)
+        return
+    call, sockets = details
+    pipe: tuple[int, ...] = ()
+    try:
+        watched, lifeline = pipe = os.pipe()
+        pid = os.fork()
+    except OSError:
+        close_all(pipe)
+        send_object(commands, ("exited", number, 1))
+    else:
+        if pid == 0:
+            os.dup2(nowhere, 0)
+            close_all([nowhere, lifeline, *(fork.lifeline for fork in forks.values()), *(s.detach() for s in private)])
+            _run_fork(watched, call, sockets)
+        os.close(watched)
+        forks[pid] = _Forked(number, lifeline)
+        send_object(commands, ("started", number, pid))
+    for each in sockets:
+        each.close()
 
-    def close(self) -> None:
-        """Ends the server, and with it every child."""
-        server, self._process = self._process, None
-        if server is None:
-            return
-        server.close()
-        if self._link is not None:
-            self._checks.cancel()
-            self._link.close()
-        self._link = None
-        self._commands.close()
-        for number in list(self._children):
-            self._on_event(("exited", number, -signal.SIGKILL))
 
-    def _check(self) -> None:
-        stopped = self._process is not None and self._process.is_stopped()
-        if stopped and self._was_stopped:
-            log.error("ending the fork server, which is stopped; its workers will be replaced")
-            self.close()
-        self._was_stopped = stopped
-
-    def _kill(self, number: int) -> None:
-        if self._link and number in self._children:
-            self._link.send(("kill", number), label=number)
-
-    def _on_event(self, received: tuple[str, int, int]) -> None:
-        event, number, value = received
-        self._children[number].settled.set()
-        if event == "started":
-            self._children[number].pid = value
-        else:
-            self._children.pop(number).exited.set_result(value)
-
-    def _on_loss(self, loss: Loss) -> None:
-        log.error("ending the fork server, since its news was lost: %s", loss)
-        self.close()
-
-    def _on_end(self) -> None:
-        if self._process is not None:
-            log.error("the fork server has died; its workers will be replaced")
-            self.close()
+def _run_fork(watched: int, call: bytes, sockets: list[socket.socket]) -> NoReturn:
+    code = 1
+    try:
+        os.setpgid(0, 0)
+        kill_at_hangup(watched, os.getpid())
+        hangup = select.poll()
+        hangup.register(watched)
+        if hangup.poll(0):
+            os._exit(code)
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        output, *given = sockets
+        with output:
+            os.dup2(output.fileno(), 1)
+            os.dup2(output.fileno(), 2)
+        function, args = pickle.loads(call)
+        function(*given, *args)
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)

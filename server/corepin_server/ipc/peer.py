@@ -12,7 +12,7 @@ from typing import Any
 
 from corepin.errors import CorepinError
 from corepin_server.errors import UnavailableError, UndeliveredError
-from corepin_server.ipc.messages import Parcel, UnreadableError, receive_object
+from corepin_server.ipc.parcel import Parcel, UnreadableError, receive_object
 from corepin_server.tasks import spawn
 
 Loss = UndeliveredError | UnreadableError
@@ -24,7 +24,7 @@ _INTERNAL = "internal error; the server's log has the details"
 log = logging.getLogger("corepin")
 
 
-class Link:
+class ControlLink:
     """Never blocks, and keeps the order. Each object sent reaches the other end's `on_object`, or else its `on_loss`.
 
     It owns the socket. `on_end` is called once, when either end closes.
@@ -105,7 +105,7 @@ class Peer:
         self.closed = asyncio.Event()
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count(1)
-        self._link = Link(channel, self._on_object, self._on_loss, self._on_end)
+        self._link = ControlLink(channel, self._on_object, self._on_loss, self._on_end)
 
     def hang_up(self) -> None:
         self._link.close()

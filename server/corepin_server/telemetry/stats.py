@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 K = TypeVar("K")
 ModelLabels = tuple[str, str]
@@ -92,3 +93,44 @@ def combined(parts: Iterable[Mapping[ModelLabels, ModelStats]]) -> dict[ModelLab
 def _add_counts(mine: defaultdict[K, int], theirs: Mapping[K, int]) -> None:
     for key, count in theirs.items():
         mine[key] += count
+
+
+def triton_statistics(labels: ModelLabels, stats: ModelStats, unbatched: bool) -> dict[str, Any]:
+    """As Triton's statistics extension has them. Without a batch dimension a request is one inference."""
+    succeeded = sum(count for (_, code), count in stats.requests.items() if code == "OK")
+    ran = sum(stats.queue_seconds.counts)
+    last = stats.last_inference and time.time() - time.monotonic() + stats.last_inference
+    return {
+        "name": labels[0],
+        "version": labels[1],
+        "last_inference": int(last * 1000),
+        "inference_count": ran if unbatched else int(stats.batch_rows.total),
+        "execution_count": sum(stats.batch_rows.counts),
+        "inference_stats": {
+            "success": _duration(succeeded, stats.request_seconds.total - stats.failed_seconds),
+            "fail": _duration(sum(stats.requests.values()) - succeeded, stats.failed_seconds),
+            "queue": _duration(ran, stats.queue_seconds.total),
+            **_compute(ran, stats.compute_seconds_by_request),
+            "cache_hit": _duration(0, 0),
+            "cache_miss": _duration(0, 0),
+        },
+        "response_stats": {},
+        "batch_stats": [
+            {"batch_size": size, **_compute(count, stats.batch_seconds[size])}
+            for size, count in sorted(stats.batch_counts.items())
+        ],
+        "memory_usage": [],
+    }
+
+
+def _compute(count: int, seconds: float) -> dict[str, Any]:
+    # A lane's time is not split into phases, so all of it counts as inference.
+    return {
+        "compute_input": _duration(count, 0),
+        "compute_infer": _duration(count, seconds),
+        "compute_output": _duration(count, 0),
+    }
+
+
+def _duration(count: int, seconds: float) -> dict[str, int]:
+    return {"count": count, "ns": max(0, int(seconds * 1e9))}

@@ -14,7 +14,7 @@ import uvloop
 from corepin.process import Child
 from corepin_server.daemon import fleet
 from corepin_server.errors import UnavailableError
-from corepin_server.ipc.messages import socket_pair
+from corepin_server.ipc.parcel import socket_pair
 from tests.support.daemon import FREE_PORTS, Daemon, outputs_of, run_cli, triton_inputs, wait_until
 from tests.support.faults import out_of_descriptors
 from tests.support.models import save_adder, write

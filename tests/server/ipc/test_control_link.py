@@ -11,7 +11,7 @@ import uvloop
 from corepin.errors import CorepinError
 from corepin_server.errors import UnavailableError
 from corepin_server.ipc import peer
-from corepin_server.ipc.messages import Parcel, receive_object, socket_pair
+from corepin_server.ipc.parcel import Parcel, receive_object, socket_pair
 from corepin_server.ipc.peer import Peer
 from tests.support.faults import out_of_descriptors
 

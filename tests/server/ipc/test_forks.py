@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -12,9 +13,8 @@ import pytest
 import uvloop
 
 from corepin_server.errors import WorkerDiedError
-from corepin_server.ipc.fork_server import ForkServer
-from corepin_server.ipc.forks import Forks
-from corepin_server.ipc.messages import send_object
+from corepin_server.ipc.forks import Forks, ForkServer
+from corepin_server.ipc.parcel import send_object
 from corepin_server.worker.main import run_task
 
 pytestmark = pytest.mark.timeout(120)
@@ -99,3 +99,8 @@ def test_the_workers_server_has_not_imported_the_network_libraries():
             forks.close()
 
     uvloop.run(scenario())
+
+
+def test_every_module_that_a_server_preloads_exists():
+    """A server skips one that it cannot import, and every fork would then import it for itself."""
+    assert [name for name in Forks().planners._preload if find_spec(name) is None] == []

@@ -94,7 +94,7 @@ class Parcel:
 
 
 def send_object(channel: socket.socket, value: object, label: int = 0) -> None:
-    """Waits for room, so it is not for an event loop, which has `Link`."""
+    """Waits for room, so it is not for an event loop, which has `ControlLink`."""
     with closing(Parcel(value, label)) as parcel:
         parcel.send(channel)
 

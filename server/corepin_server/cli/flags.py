@@ -1,4 +1,4 @@
-"""`tritonserver`'s flags that `corepin serve` lacks. Each is mapped to one of ours, ignored aloud, or refused."""
+"""The flags of `corepin serve`. Each of `tritonserver`'s is mapped to one of ours, ignored aloud, or refused."""
 
 import functools
 import inspect
@@ -11,7 +11,6 @@ from typing import Annotated, Any
 import typer
 
 from corepin.errors import ConfigError, quote
-from corepin_server.cli.flag_values import parse_value
 from corepin_server.telemetry.logs import set_up_logging
 
 _WITHOUT_VALUE = "disable-auto-complete-config"
@@ -53,6 +52,19 @@ _OTHERS = ("allow-metrics", "grpc-use-ssl", "grpc-use-ssl-mutual", "http-max-inp
 FLAGS = (*IGNORED, *_REFUSED, *_FIXED, *_ADDRESSES, *_TLS_FILES, *_OTHERS)
 
 log = logging.getLogger("corepin")
+
+
+def parse_value(flag: str, kind: Any, text: str) -> Any:
+    """For what typer does not parse: sizes, enums in any letter case, and `true` or `false`."""
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    # Kubernetes writes 4Gi for 4GiB.
+    spelled = f"{text}B" if kind is ByteSize and text.endswith("i") else text
+    try:
+        return TypeAdapter(kind).validate_python(spelled)
+    except ValidationError:
+        described = {ByteSize: "a size such as 512MiB", bool: "true or false", int: "a whole number"}
+        raise ConfigError(f"--{flag} is {quote(text)}; expected {described.get(kind) or ', '.join(kind)}") from None
 
 
 @dataclass
