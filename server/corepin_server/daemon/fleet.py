@@ -84,6 +84,8 @@ class Fleet:
         """By seat."""
         self._keepers: list[asyncio.Task[None]] = []
         self._processes: set[FrontEndProcess] = set()
+        self._last: FrontEndServers | None = None
+        """The last to go stays attached until another serves, since the totals list only what a front end knows."""
         self._retiring = False
 
     async def start(self) -> None:
@@ -161,7 +163,8 @@ class Fleet:
             process.end()
             if self.serving.pop(seat, None) is not None:
                 self._share_listeners()
-            if attached:
+                self._last = None if self.serving else front_end
+            if attached and front_end is not self._last:
                 self._supervisor.detach(front_end)
             self._processes.remove(process)
             self._context.other_pids.discard(pid)
@@ -184,6 +187,9 @@ class Fleet:
             listener.listen(BACKLOG)
         self.serving[seat] = front_end
         self._share_listeners()
+        if self._last is not None:
+            self._supervisor.detach(self._last)
+            self._last = None
 
     def _share_listeners(self) -> None:
         empty = [seat for seat in range(len(self._listeners)) if seat not in self.serving]

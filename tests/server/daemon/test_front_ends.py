@@ -92,13 +92,15 @@ def test_with_no_front_end_the_daemon_is_unready_and_refuses_connections_until_o
         wait_until(lambda: "exited with 3; 1 of 2 are serving" in daemon.log)
         assert_new_connections_are_served(daemon)
         assert readiness(daemon) == 200
+        answered = daemon.metric("corepin_requests_total", code="OK")
         second.kill()
         wait_until(lambda: readiness(daemon) == 503)
-        assert daemon.metric("corepin_ready") == 0
+        assert (daemon.metric("corepin_ready"), daemon.metric("corepin_requests_total", code="OK")) == (0, answered)
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.1", daemon.port))
     wait_until(lambda: readiness(daemon) == 200)
     assert_new_connections_are_served(daemon)
+    assert daemon.metric("corepin_requests_total", code="OK") == answered + 40
 
 
 def test_a_front_end_that_cannot_start_at_all_ends_the_daemon(folder):
