@@ -9,8 +9,8 @@ import pytest
 import typer.main
 
 from corepin.errors import ConfigError
+from corepin_server.cli.flags import FLAGS, translate
 from corepin_server.cli.main import app
-from corepin_server.cli.triton_flags import FLAGS, translate
 from tests.support.daemon import Daemon, run_cli
 from tests.support.models import save_adder
 

@@ -15,7 +15,7 @@ from corepin.schedule import ForwardType
 from corepin.settings import DEFAULT_SCHEDULE
 from corepin.tuning.choice import Limits, Result, Weights, best_per_variant, faster_outside
 from corepin.tuning.search import REFERENCE, Search, Task
-from corepin_server.cli.tune_folder import Served
+from corepin_server.cli.tune_folder import Verified
 
 _HEADINGS = ("lanes x threads", "batch", "samples/s", "gain", "p99 ms", "error", "worst", "top-1", "cosine")
 _UNWRAPPED = 200
@@ -72,7 +72,7 @@ def why_none(found: Search, limits: Limits) -> str:
     )
 
 
-def conclusion(task: Task, found: Search, chosen: Result, served: Served, name: str, output: Path) -> Iterator[str]:
+def conclusion(task: Task, found: Search, chosen: Result, served: Verified, name: str, output: Path) -> Iterator[str]:
     for each in faster_outside(found.results, task.limits, chosen):
         gain = each.speed.rate / chosen.speed.rate
         yield f"{each.variant} is {gain:.2f} times as fast as the choice; {task.limits.flags_to_admit(each)} admits it."

@@ -17,7 +17,7 @@ from typing import Any, Generic, TypeVar
 from corepin_server.errors import UndeliveredError, visible
 from corepin_server.ipc.contract import Control, WorkerLink
 from corepin_server.ipc.mailbox import HELLO, SPARE_SLOTS, Mailbox, close_all, memory_for, read_notice, write_notice
-from corepin_server.ipc.messages import socket_pair
+from corepin_server.ipc.parcel import socket_pair
 from corepin_server.tasks import spawn
 
 T = TypeVar("T")

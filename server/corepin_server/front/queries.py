@@ -21,8 +21,7 @@ from corepin_server.ipc.contract import SessionInfo
 from corepin_server.options import DEMO
 from corepin_server.proto import pb
 from corepin_server.repository import model_config
-from corepin_server.telemetry.statistics import triton_statistics
-from corepin_server.telemetry.stats import ModelStats
+from corepin_server.telemetry.stats import ModelStats, triton_statistics
 
 EXTENSIONS = (
     "binary_tensor_data",

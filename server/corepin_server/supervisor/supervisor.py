@@ -10,7 +10,7 @@ from corepin.cpu import throttled_seconds
 from corepin.running.target import Target
 from corepin_server.errors import SessionGoneError
 from corepin_server.ipc.contract import Activity, FrontEnd, IndexRow, SessionInfo, SessionKey, WorkerLink
-from corepin_server.ipc.messages import socket_pair
+from corepin_server.ipc.parcel import socket_pair
 from corepin_server.options import ControlMode
 from corepin_server.supervisor.catalog import Catalog
 from corepin_server.supervisor.context import Context

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from corepin_server.ipc.fork_server import Child
+from corepin_server.ipc.forks import Fork
 
 STOPPED_SECONDS = 2.0
 STALLED_SECONDS = 10.0
@@ -19,7 +19,7 @@ log = logging.getLogger("corepin")
 
 @dataclass
 class _Watched:
-    child: Child
+    child: Fork
     computes: bool
     """Whether all its work shows as its own CPU time; Python code and devices may rightly wait."""
     cpu_seconds: float = -1.0
@@ -42,7 +42,7 @@ class Watchdog:
         self._run_timeout = run_timeout
         self._watched: dict[int, _Watched] = {}
 
-    def watch(self, child: Child, computes: bool) -> None:
+    def watch(self, child: Fork, computes: bool) -> None:
         self._watched[child.pid] = _Watched(child, computes)
         child.exited.add_done_callback(lambda _: self._watched.pop(child.pid, None))
 

@@ -19,8 +19,8 @@ from corepin.running.target import Target
 from corepin.schedule import EngineName, ForwardType
 from corepin_server.errors import SessionGoneError, UndeliveredError, WorkerDiedError
 from corepin_server.ipc.contract import WorkerLink, WorkerSpec
-from corepin_server.ipc.fork_server import Child
-from corepin_server.ipc.messages import socket_pair
+from corepin_server.ipc.forks import Fork
+from corepin_server.ipc.parcel import socket_pair
 from corepin_server.supervisor.context import Context
 from corepin_server.tasks import spawn
 from corepin_server.telemetry.stats import ModelLabels
@@ -43,7 +43,7 @@ def back_off(failures: int, longest: float) -> float:
 
 @dataclass
 class Process:
-    child: Child
+    child: Fork
     requests: socket.socket
     lane_threads: list[set[int]]
     placement: Placement

@@ -29,7 +29,7 @@ from corepin.running.batch import Inputs
 from corepin.running.lanes import Lanes
 from corepin.schedule import ForwardType
 from corepin_server.ipc.contract import WorkerSpec
-from corepin_server.ipc.messages import send_object
+from corepin_server.ipc.parcel import send_object
 from corepin_server.worker.inference import Inference
 from corepin_server.worker.lanes import Inbox, WideLane
 

@@ -20,7 +20,7 @@ from corepin.signature import Signature, TensorSpec
 from corepin_server.front.router import Router
 from corepin_server.ipc.contract import Generation, ModelInfo, SessionInfo, WorkerLink
 from corepin_server.ipc.mailbox import HELLO, Mailbox, close_all, read_notice, write_notice
-from corepin_server.ipc.messages import socket_pair
+from corepin_server.ipc.parcel import socket_pair
 from corepin_server.options import ServeOptions
 from corepin_server.protocol.request import InferRequest
 from corepin_server.repository import ModelVersion

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from corepin_server.ipc.messages import socket_pair
+from corepin_server.ipc.parcel import socket_pair
 from corepin_server.worker.lanes import Inbox
 from tests.server.front.rig import REFERENCE, Supervisor, on_a_loop, submit, until
 from tests.support.daemon import Daemon

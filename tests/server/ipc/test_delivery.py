@@ -13,8 +13,8 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 from corepin_server.errors import UndeliveredError, WorkerDiedError
-from corepin_server.ipc.fork_server import ForkServer
-from corepin_server.ipc.messages import receive_object, send_object, socket_pair
+from corepin_server.ipc.forks import ForkServer
+from corepin_server.ipc.parcel import receive_object, send_object, socket_pair
 from corepin_server.ipc.peer import Peer
 from tests.support.daemon import Daemon, json_request, outputs_of, triton_inputs, wait_until
 from tests.support.faults import out_of_descriptors
