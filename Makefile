@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TUNED := .tools/tuned
+FRONTENDS ?= 1
 
 .PHONY: demo test test-tools test-deploy lint tools soak fuzz bench protos lock
 
@@ -29,6 +30,7 @@ tools:
 	scripts/install-vulkan.sh
 	scripts/install-minio.sh
 	scripts/install-clients.sh
+	scripts/install-pythons.sh
 	PYTHON=$(PYTHON) scripts/install-exports.sh
 
 test-tools: .venv/ready tools
@@ -39,7 +41,7 @@ test-deploy: .venv/ready
 	$(BIN)/pytest -n 2 -m deploy
 
 soak: .venv/ready
-	$(BIN)/python -m tests.soak --seconds 600
+	$(BIN)/python -m tests.soak --seconds 600 --frontends $(FRONTENDS)
 
 fuzz: .venv/ready
 	scripts/fuzz.sh
