@@ -15,11 +15,17 @@ from typing import Any
 from urllib.parse import unquote
 
 from corepin.errors import CorepinError, LoadError, quote, summarize
-from corepin_server.repository.downloads import fetch_with_companions, log, writable_folder
+from corepin_server.repository.downloads import (
+    BusyError,
+    Pacing,
+    fetch_with_companions,
+    log,
+    retry_after,
+    writable_folder,
+)
+from corepin_server.repository.files import inside
 from corepin_server.repository.hub_cache import COMMIT, CachedRepo, Resolution
 from corepin_server.repository.layout import MODEL_FILE_NAMES, PYTHON_MODEL, Listing, is_model_name
-from corepin_server.repository.pacing import BusyError, Pacing, retry_after
-from corepin_server.repository.weights import inside
 
 _LOCATION = re.compile(r"hf://(\w[\w.-]*)/(\w[\w.-]*)(?:@(refs/pr/\d+|[^/]+))?(?:/(.*))?", re.IGNORECASE)
 _PLAIN_FILES = ("onnx/model.onnx", "model.onnx")

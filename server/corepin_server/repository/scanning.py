@@ -13,13 +13,51 @@ from corepin.model import REFERENCE_ENGINES
 from corepin.schedule import Delegate, DelegateFile
 from corepin.settings import SAMPLES_FILE, ModelSettings
 from corepin_server.repository import layout
-from corepin_server.repository.entries import ModelEntry, ModelVersion, Scan
-from corepin_server.repository.fingerprint import files_of, fingerprint
+from corepin_server.repository.files import files_of, fingerprint, inside
 from corepin_server.repository.layout import SETTINGS_FILE, TRITON_FILE, Place
 from corepin_server.repository.settings_file import delegate_files, parse_settings
 from corepin_server.repository.sources import Source
-from corepin_server.repository.triton_config import TritonConfig, read_triton_config
-from corepin_server.repository.weights import inside
+from corepin_server.repository.triton.config import TritonConfig, read_triton_config
+
+
+@dataclass(frozen=True)
+class ModelVersion:
+    name: str
+    version: int
+    path: Path
+    """The model file, links not resolved; the version's folder when it holds none."""
+    settings: ModelSettings
+    """Always has a `default` schedule."""
+    triton: TritonConfig | None
+    fingerprint: str
+    """Changes when anything that this version is loaded from changes."""
+    remote: bool
+    problem: str | None = None
+
+    def check_code_allowed(self, allow_remote_code: bool) -> None:
+        has_code = self.path.suffix == ".py" or any(each.runs_user_code for each in self.settings.schedules.values())
+        if self.remote and has_code and not allow_remote_code:
+            raise LoadError(f'model "{self.name}" has Python code from a remote source; --allow-remote-code runs it')
+
+
+@dataclass(frozen=True)
+class ModelEntry:
+    """Has either a `problem` or at least one version."""
+
+    name: str
+    source: str
+    versions: tuple[ModelVersion, ...] = ()
+    """Those that the version policy wants, ascending."""
+    problem: str | None = None
+    older: tuple[ModelVersion, ...] = ()
+    """Those that the version policy passes over, ascending."""
+
+
+@dataclass(frozen=True)
+class Scan:
+    models: dict[str, ModelEntry]
+    unreachable: dict[str, str]
+    """Why a source, by its text, could not be read. Its models are unknown, which is not the same as removed."""
 
 
 @dataclass(frozen=True)

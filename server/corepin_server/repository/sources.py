@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 
 from corepin.errors import LoadError, quote
+from corepin_server.repository.downloads import Pacing
 from corepin_server.repository.hub import fetch_from_hub, parse_hub_location
 from corepin_server.repository.layout import MODEL_FILE_NAMES, is_model_name
-from corepin_server.repository.pacing import Pacing
 from corepin_server.repository.s3 import fetch_from_s3
 
 _NAMED = re.compile(r"(\w[\w.+@-]*)=(.*)", re.DOTALL)

@@ -1,6 +1,6 @@
 import pytest
 
-from corepin_server.repository import pacing, parse_source, scan
+from corepin_server.repository import downloads, parse_source, scan
 
 
 class Clock:
@@ -20,7 +20,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     """Takes the place of time for the waits that a busy server asks for."""
-    monkeypatch.setattr(pacing, "time", clock := Clock())
+    monkeypatch.setattr(downloads, "time", clock := Clock())
     return clock
 
 

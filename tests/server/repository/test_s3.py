@@ -8,7 +8,7 @@ import pytest
 
 from corepin.errors import LoadError
 from corepin_server.repository import parse_source, repository_source, s3, scan
-from corepin_server.repository.s3_store import S3Location, parse_s3_location
+from corepin_server.repository.s3 import S3Location, parse_s3_location
 from tests.support.daemon import Daemon, wait_until
 from tests.support.graphs import plain_onnxruntime, save_mlp
 from tests.support.minio import free_port, running_minio

@@ -8,7 +8,8 @@ import onnx
 import pytest
 
 from corepin.errors import LoadError
-from corepin_server.repository import parse_source, repository_source, scan, weights
+from corepin_server.repository import parse_source, repository_source, scan
+from corepin_server.repository.files import weight_files
 from tests.support.graphs import save_mlp
 
 
@@ -163,8 +164,8 @@ def test_weight_names_are_found_across_reads_and_not_in_metadata(tmp_path, monke
     model = onnx.load(path)
     model.metadata_props.add(key="location", value="Paris")
     onnx.save(model, path, save_as_external_data=True, location="w" * 200, size_threshold=0)
-    monkeypatch.setattr(weights, "_CHUNK", 7)
-    assert weights.weight_files(path) == ("w" * 200,)
+    monkeypatch.setattr("corepin_server.repository.files._CHUNK", 7)
+    assert weight_files(path) == ("w" * 200,)
 
 
 def test_a_scan_can_cross_to_another_process(write, models):

@@ -9,8 +9,8 @@ from google.protobuf.message import Message
 
 from corepin.signature import Signature
 from corepin_server.proto import pb
-from corepin_server.repository.triton_config import TritonConfig
-from corepin_server.repository.triton_view import config_type
+from corepin_server.repository.triton.config import TritonConfig
+from corepin_server.repository.triton.view import config_type
 
 
 def model_config(
