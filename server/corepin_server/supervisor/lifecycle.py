@@ -15,18 +15,37 @@ from corepin.settings import DEFAULT_SCHEDULE
 from corepin_server.errors import NotFoundError, UnavailableError
 from corepin_server.ipc.contract import Generation, IndexRow, ModelInfo
 from corepin_server.repository import ModelEntry, ModelVersion
-from corepin_server.supervisor import policy
 from corepin_server.supervisor.context import Context
-from corepin_server.supervisor.session_host import Loaded
+from corepin_server.supervisor.session_host import Stock
 from corepin_server.supervisor.sessions import Sessions
 
-log = logging.getLogger("corepin")
+Fingerprints = Mapping[int, str]
+"""By version."""
 _generations = itertools.count(1)
+
+log = logging.getLogger("corepin")
+
+
+def to_load(entry: ModelEntry | None, serving: Fingerprints, failed: Fingerprints) -> list[ModelVersion]:
+    """A version that failed is tried again only once its files change."""
+    wanted = entry.versions if entry else ()
+    return [each for each in wanted if each.fingerprint not in (serving.get(each.version), failed.get(each.version))]
+
+
+def to_unload(entry: ModelEntry | None, serving: Fingerprints) -> list[int]:
+    """A version leaves only when what replaces it works, or when the whole model was removed."""
+    if entry is None:
+        return list(serving)
+    wanted = {each.version for each in entry.versions}
+    if not wanted & serving.keys():
+        return []
+    waiting_for_successor = set() if wanted <= serving.keys() else {each.version for each in entry.older}
+    return [version for version in serving if version not in wanted | waiting_for_successor]
 
 
 @dataclass
 class ModelState:
-    serving: dict[int, Loaded] = field(default_factory=dict)
+    serving: dict[int, Stock] = field(default_factory=dict)
     loading: set[int] = field(default_factory=set)
     failed: dict[int, tuple[str, str]] = field(default_factory=dict)
     """The fingerprint that failed, and why."""
@@ -49,8 +68,8 @@ class ModelState:
         return (
             self.problem == (entry and entry.problem)
             and failed.keys() <= {each.version for each in (entry.versions if entry else ())}
-            and not policy.to_load(entry, self.fingerprints, failed)
-            and not policy.to_unload(entry, self.fingerprints)
+            and not to_load(entry, self.fingerprints, failed)
+            and not to_unload(entry, self.fingerprints)
         )
 
     def info(self, name: str) -> ModelInfo:
@@ -77,7 +96,7 @@ class ModelState:
 class Lifecycle:
     def __init__(self, context: Context, sessions: Sessions) -> None:
         self.models: dict[str, ModelState] = {}
-        self.generations: dict[int, Loaded] = {}
+        self.generations: dict[int, Stock] = {}
         """Those that front ends may route to."""
         self.quiet = True
         """At start-up the outcome is reported as a whole."""
@@ -95,9 +114,7 @@ class Lifecycle:
             state.problem = problem
             failed = {version: fingerprint for version, (fingerprint, _) in state.failed.items()}
             broken = self._failed_on_first_use(state) if retry else {}
-            loads = policy.to_load(
-                entry, {v: mark for v, mark in state.fingerprints.items() if v not in broken}, failed
-            )
+            loads = to_load(entry, {v: mark for v, mark in state.fingerprints.items() if v not in broken}, failed)
             state.loading = {source.version for source in loads}
             await self._publish(name)
             # Under a budget a model loads on first use, but it must prove itself to replace one or to answer a load.
@@ -108,7 +125,7 @@ class Lifecycle:
             state.serving |= fresh
             state.loading = set()
             self.generations |= {each.generation.id: each for each in fresh.values()}
-            gone = policy.to_unload(entry, state.fingerprints)
+            gone = to_unload(entry, state.fingerprints)
             leaving += [state.serving.pop(version) for version in gone]
             state.unloaded = set(gone) or state.unloaded - fresh.keys()
             await self._publish(name)
@@ -144,19 +161,19 @@ class Lifecycle:
         return {
             host.source.version: str(host.problem)
             for host in self._sessions.hosts.values()
-            if host.problem and host.name == DEFAULT_SCHEDULE and state.serving.get(host.source.version) is host.loaded
+            if host.problem and host.name == DEFAULT_SCHEDULE and state.serving.get(host.source.version) is host.stock
         }
 
     async def _publish(self, name: str) -> None:
         info = self.models[name].info(name)
         await self._context.tell(lambda front_end: front_end.publish(name, info))
 
-    async def _load(self, state: ModelState, source: ModelVersion, now: bool) -> Loaded | None:
-        loaded = Loaded(Generation(next(_generations), self._with_default_engine(source)))
+    async def _load(self, state: ModelState, source: ModelVersion, now: bool) -> Stock | None:
+        stock = Stock(Generation(next(_generations), self._with_default_engine(source)))
         try:
             self._check(source)
             if now:
-                await self._open_named_sessions(loaded)
+                await self._open_named_sessions(stock)
         except CorepinError as error:
             state.failed[source.version] = (source.fingerprint, str(error))
             if not self.quiet:
@@ -164,27 +181,27 @@ class Lifecycle:
                 log.error(
                     'version %d of model "%s" cannot be loaded: %s', source.version, source.name, error, extra=about
                 )
-            await self._sessions.close_all_of(loaded)
+            await self._sessions.close_all_of(stock)
             return None
         state.failed.pop(source.version, None)
         triton = source.triton
         if triton and triton.ignored and triton.digest != state.reported:
             state.reported = triton.digest
             log.info("%s: ignoring what only tunes Triton: %s", triton.path, ", ".join(triton.ignored))
-        return loaded
+        return stock
 
     def _check(self, source: ModelVersion) -> None:
         if source.problem:
             raise LoadError(source.problem)
         source.check_code_allowed(self._context.options.allow_remote_code)
 
-    async def _open_named_sessions(self, loaded: Loaded) -> None:
-        source = loaded.generation.source
+    async def _open_named_sessions(self, stock: Stock) -> None:
+        source = stock.generation.source
         schedules = source.settings.schedules
-        await self._sessions.open(loaded, schedules[DEFAULT_SCHEDULE])
+        await self._sessions.open(stock, schedules[DEFAULT_SCHEDULE])
         for name, schedule in schedules.items():
             try:
-                await self._sessions.open(loaded, schedule)
+                await self._sessions.open(stock, schedule)
             except ConfigError as error:
                 raise ConfigError(f'schedule "{name}": {error}') from None
             except LoadError as error:

@@ -18,7 +18,7 @@ from corepin.schedule import EngineName, ForwardType, ScheduleConfig
 from corepin_server.errors import WorkerDiedError
 from corepin_server.ipc.contract import Activity, Generation, SessionInfo, SessionKey, WorkerSpec
 from corepin_server.supervisor.context import Context
-from corepin_server.supervisor.snapshot import Snapshot
+from corepin_server.supervisor.copies import ModelCopy
 from corepin_server.supervisor.worker_host import WorkerHost
 from corepin_server.tasks import spawn
 
@@ -31,21 +31,21 @@ log = logging.getLogger("corepin")
 
 
 @dataclass
-class Loaded:
-    """A generation with its files, which are copied on first need."""
+class Stock:
+    """What the sessions of one generation are made from: its files, copied on first need."""
 
     generation: Generation
-    snapshot: asyncio.Task[Snapshot] | None = None
+    copy: asyncio.Task[ModelCopy] | None = None
     memory: int = 0
     """What a session of it cost when last measured."""
     closed: bool = False
 
 
 class SessionHost:
-    def __init__(self, context: Context, loaded: Loaded, schedule: ScheduleConfig) -> None:
+    def __init__(self, context: Context, stock: Stock, schedule: ScheduleConfig) -> None:
         self.id = next(_numbers)
-        self.loaded, self.schedule, self.source = loaded, schedule, loaded.generation.source
-        self.key = SessionKey(loaded.generation.id, schedule)
+        self.stock, self.schedule, self.source = stock, schedule, stock.generation.source
+        self.key = SessionKey(stock.generation.id, schedule)
         self.name = next((name for name, each in self.source.settings.schedules.items() if each == schedule), None)
         self.state: State = "loading"
         self.since = time.monotonic()
@@ -53,25 +53,25 @@ class SessionHost:
         self.info: SessionInfo | None = None
         self.problem: CorepinError | None = None
         self.placement: Placement | None = None
-        self.workers: dict[Target, WorkerHost] = {}
-        self.snapshot: Snapshot
+        self.worker_hosts: dict[Target, WorkerHost] = {}
+        self.copy: ModelCopy
         self.demand: Demand
         self.stopped = False
         self._context = context
 
     @property
     def memory(self) -> int:
-        return sum(worker.memory for worker in self.workers.values())
+        return sum(each.memory for each in self.worker_hosts.values())
 
     def enter(self, state: State) -> None:
         self.state, self.since = state, time.monotonic()
 
     async def make_plan(self, probe: bool = True) -> Plan:
-        context, model = self._context, self.snapshot.intact()
-        timeout = _PLAN_SECONDS_PER_100_MB * max(1.0, self.snapshot.size / 100e6)
+        context, model = self._context, self.copy.intact()
+        timeout = _PLAN_SECONDS_PER_100_MB * max(1.0, self.copy.size / 100e6)
         # Python code may well download its weights as it loads.
         timeout *= 10 if model.reference_engine is EngineName.PYTHON else 1
-        timeout += named_trials_seconds(self.schedule, self.snapshot.size)
+        timeout += named_trials_seconds(self.schedule, self.copy.size)
         arguments = (model, self.schedule, self.source.settings, context.cache, probe)
         try:
             return await context.run_task(self.source.name, timeout, 0, make_plan, *arguments)
@@ -81,8 +81,8 @@ class SessionHost:
             return await self.make_plan(probe=False)
 
     async def settle_plan(self, plan: Plan) -> Plan:
-        timeout = 2 * RACE_SECONDS * max(1.0, self.snapshot.size / 100e6)
-        arguments = (plan, self.snapshot.intact(), self.schedule, self.source.settings, self._context.cache)
+        timeout = 2 * RACE_SECONDS * max(1.0, self.copy.size / 100e6)
+        arguments = (plan, self.copy.intact(), self.schedule, self.source.settings, self._context.cache)
         return await self._context.run_task(self.source.name, timeout, 0, settle_plan, *arguments)
 
     def adopt(self, plan: Plan) -> SessionInfo:
@@ -101,41 +101,41 @@ class SessionHost:
         plan, problem = self.info.plan, None
         for target in plan.primaries:
             try:
-                await self.worker(target).ensure()
+                await self.worker_host(target).ensure()
             except LoadError as error:
                 problem = error
                 if plan.backup in (None, target):
                     raise
-                spawn(self.worker(target).keep_trying())
+                spawn(self.worker_host(target).keep_trying())
         if problem is not None and plan.backup is not None:
-            await self.worker(plan.backup).ensure()
+            await self.worker_host(plan.backup).ensure()
 
-    def worker(self, target: Target) -> WorkerHost:
-        if target not in self.workers:
-            labels = self.loaded.generation.labels
-            self.workers[target] = WorkerHost(self._context, self.id, labels, target, lambda: self._spec(target))
-        return self.workers[target]
+    def worker_host(self, target: Target) -> WorkerHost:
+        if target not in self.worker_hosts:
+            labels = self.stock.generation.labels
+            self.worker_hosts[target] = WorkerHost(self._context, self.id, labels, target, lambda: self._spec(target))
+        return self.worker_hosts[target]
 
     def move(self, placement: Placement) -> None:
         self.placement = placement
-        for target, worker in self.workers.items():
-            worker.move(self._placement_for(target))
+        for target, each in self.worker_hosts.items():
+            each.move(self._placement_for(target))
 
     async def stop(self) -> None:
         self.stopped = True
-        await asyncio.gather(*(worker.stop() for worker in self.workers.values()))
+        await asyncio.gather(*(each.stop() for each in self.worker_hosts.values()))
 
     def serving(self, activity: Activity) -> Target | None:
         if self.info is None:
             return None
         plan = self.info.plan
         order = [*plan.primaries, *filter(None, [plan.backup])]
-        alive = [target for target in order if target in self.workers and self.workers[target].process]
+        alive = [target for target in order if target in self.worker_hosts and self.worker_hosts[target].worker]
         return alive[-1 if activity.bypassing else 0] if alive else plan.primaries[0]
 
     def describe(self, activity: Activity) -> dict[str, Any]:
         target, plan = self.serving(activity), self.info and self.info.plan
-        process = self.workers[target].process if target in self.workers else None
+        worker = self.worker_hosts[target].worker if target in self.worker_hosts else None
         row: dict[str, Any] = {
             "model": self.source.name,
             "version": str(self.source.version),
@@ -144,7 +144,7 @@ class SessionHost:
             "state": self.state,
             "error": self.problem and str(self.problem),
             "backend": target and str(target),
-            "pid": process and process.child.pid,
+            "pid": worker and worker.child.pid,
             "cores": list(self.placement.cores) if self.placement else [],
             "lanes": [list(lane) for lane in self.placement.lanes] if self.placement else [],
             "cpu_bind_mode": self.placement and str(self.placement.bind_mode),
@@ -179,7 +179,7 @@ class SessionHost:
         assert self.info is not None
         context = self._context
         return WorkerSpec(
-            model=self.snapshot.intact(),
+            model=self.copy.intact(),
             plan=self.info.plan,
             target=target,
             schedule=self.schedule,

@@ -19,17 +19,17 @@ from corepin.running.fallback import log_fallback
 from corepin.schedule import ScheduleConfig
 from corepin_server.errors import OverloadedError, SessionGoneError, WorkerDiedError
 from corepin_server.ipc.contract import Activity, SessionInfo, SessionKey
-from corepin_server.supervisor import eviction
 from corepin_server.supervisor.context import Context
-from corepin_server.supervisor.session_host import Loaded, SessionHost
-from corepin_server.supervisor.snapshot import Snapshot, SnapshotFolder, take_snapshot
+from corepin_server.supervisor.copies import CopyFolder, ModelCopy, copy_model
+from corepin_server.supervisor.room import Tenant, coldest, crowding, expired
+from corepin_server.supervisor.session_host import SessionHost, Stock
 from corepin_server.tasks import spawn
 
 _RETRY_FAILED_SECONDS = 10.0
 _FRESH_SECONDS = 0.1
 """Requests that waited for a session need a moment to reach it."""
 _WAIT_FOR_IDLE_SECONDS = 2.0
-_SNAPSHOT_TIMEOUT = 600.0
+_COPY_TIMEOUT = 600.0
 _WORKER_BYTES = 24 * 2**20
 
 log = logging.getLogger("corepin")
@@ -39,7 +39,7 @@ class Sessions:
     def __init__(self, context: Context) -> None:
         self.hosts: dict[int, SessionHost] = {}
         """Draining ones too."""
-        self.folder = SnapshotFolder(context.cache)
+        self.folder = CopyFolder(context.cache)
         self._context = context
         self._current: dict[SessionKey, SessionHost] = {}
         self._placements: dict[Hashable, Placement] = {}
@@ -48,16 +48,16 @@ class Sessions:
         self._races = asyncio.Lock()
         self._admission = asyncio.Lock()
 
-    async def open(self, loaded: Loaded, schedule: ScheduleConfig) -> SessionInfo:
+    async def open(self, stock: Stock, schedule: ScheduleConfig) -> SessionInfo:
         """However many callers ask at once, the session loads once."""
-        key = SessionKey(loaded.generation.id, schedule)
+        key = SessionKey(stock.generation.id, schedule)
         host = self._current.get(key)
         if host is not None and host.state == "failed" and time.monotonic() - host.since > _RETRY_FAILED_SECONDS:
             self._forget(host)
         if key not in self._current:
             async with self._admission:
                 if key not in self._current:
-                    await self._admit(SessionHost(self._context, loaded, schedule))
+                    await self._admit(SessionHost(self._context, stock, schedule))
         host = self._current[key]
         await asyncio.wait([host.loading])
         if host.loading.cancelled():
@@ -76,35 +76,35 @@ class Sessions:
         await host.stop()
         self._forget(host)
 
-    async def close_all_of(self, loaded: Loaded) -> None:
-        loaded.closed = True
-        await asyncio.gather(*(self.close(host) for host in list(self.hosts.values()) if host.loaded is loaded))
-        if loaded.snapshot is not None:
-            loaded.snapshot.cancel()
-        await asyncio.to_thread(self.folder.remove, loaded.generation.id)
+    async def close_all_of(self, stock: Stock) -> None:
+        stock.closed = True
+        await asyncio.gather(*(self.close(host) for host in list(self.hosts.values()) if host.stock is stock))
+        if stock.copy is not None:
+            stock.copy.cancel()
+        await asyncio.to_thread(self.folder.remove, stock.generation.id)
 
     async def tidy(self) -> None:
         for host in self.hosts.values():
-            for worker in host.workers.values():
-                worker.recycle_if_bloated()
+            for each in host.worker_hosts.values():
+                each.recycle_if_bloated()
         if any(host.name is None for host in self._current.values()):
             idle_since = time.monotonic() - self._context.options.override_idle_seconds
-            for tenant in eviction.expired(await self._tenants(), idle_since):
+            for tenant in expired(await self._tenants(), idle_since):
                 spawn(self.close(self.hosts[tenant.session]))
         if self._context.options.memory_budget is not None and not self._loads.locked():
             async with self._loads:
                 await self._make_room(0, keep=1)
 
     async def _admit(self, host: SessionHost) -> None:
-        if host.name is None and (crowd := eviction.crowding(await self._tenants(), host.source.name)):
-            if (victim := eviction.coldest(crowd)) is None:
+        if host.name is None and (crowd := crowding(await self._tenants(), host.source.name)):
+            if (victim := coldest(crowd)) is None:
                 raise OverloadedError(
                     f"{len(crowd)} sessions made by request overrides are busy, which is the limit; "
                     "try again later, or name a schedule in corepin.yaml"
                 )
             del self._current[self.hosts[victim.session].key]
             spawn(self.close(self.hosts[victim.session]))
-        if host.loaded.closed:
+        if host.stock.closed:
             raise SessionGoneError("the version is no longer served")
         self._current[host.key] = self.hosts[host.id] = host
         host.loading = spawn(self._load(host))
@@ -112,12 +112,12 @@ class Sessions:
     async def _load(self, host: SessionHost, plan: Plan | None = None) -> SessionInfo:
         try:
             async with self._loads:
-                host.snapshot = await self._snapshot(host.loaded)
-                await self._make_room(host.loaded.memory or 2 * host.snapshot.size + _WORKER_BYTES)
+                host.copy = await self._copy(host.stock)
+                await self._make_room(host.stock.memory or 2 * host.copy.size + _WORKER_BYTES)
                 info = host.adopt(plan or await host.make_plan())
                 self._place()
                 await host.start_primaries()
-                host.loaded.memory = host.memory
+                host.stock.memory = host.memory
         except CorepinError as error:
             host.enter("failed")
             host.problem, host.info, host.placement = error, None, None
@@ -132,22 +132,22 @@ class Sessions:
             spawn(self._race_later(host, info))
         return info
 
-    async def _snapshot(self, loaded: Loaded) -> Snapshot:
-        source, folder = loaded.generation.source, self.folder.place_for(loaded.generation.id)
-        if loaded.snapshot is None:
-            task = self._context.run_task(source.name, _SNAPSHOT_TIMEOUT, 0, take_snapshot, source.path, folder)
-            loaded.snapshot = spawn(task)
+    async def _copy(self, stock: Stock) -> ModelCopy:
+        source, folder = stock.generation.source, self.folder.place_for(stock.generation.id)
+        if stock.copy is None:
+            task = self._context.run_task(source.name, _COPY_TIMEOUT, 0, copy_model, source.path, folder)
+            stock.copy = spawn(task)
         try:
-            snapshot = await asyncio.shield(loaded.snapshot)
+            copy = await asyncio.shield(stock.copy)
         except CorepinError as error:
-            loaded.snapshot = None
+            stock.copy = None
             raise (
                 LoadError(f"cannot read {source.path}: {error}") if isinstance(error, WorkerDiedError) else error
             ) from None
         budget = self._context.options.memory_budget
-        if budget is not None and snapshot.size > budget:
-            raise LoadError(f"{source.path} holds {snapshot.size} bytes, more than the --memory-budget of {budget}")
-        return snapshot
+        if budget is not None and copy.size > budget:
+            raise LoadError(f"{source.path} holds {copy.size} bytes, more than the --memory-budget of {budget}")
+        return copy
 
     async def _race_later(self, old: SessionHost, info: SessionInfo) -> None:
         async with self._races:
@@ -161,7 +161,7 @@ class Sessions:
             if plan.primaries == info.plan.primaries:
                 old.info = replace(info, plan=plan)
                 return
-            new = SessionHost(self._context, old.loaded, old.schedule)
+            new = SessionHost(self._context, old.stock, old.schedule)
             self.hosts[new.id] = new
             new.loading = spawn(self._load(new, plan))
             await asyncio.wait([new.loading])
@@ -186,7 +186,7 @@ class Sessions:
         for host, seat in seats.items():
             host.move(self._placements[seat])
 
-    async def _tenants(self) -> list[eviction.Tenant]:
+    async def _tenants(self) -> list[Tenant]:
         activity, now = await self._context.activity(), time.monotonic()
         tenants = []
         for host in self._current.values():
@@ -194,7 +194,7 @@ class Sessions:
             awaited = not use.last_used and now - host.since < _FRESH_SECONDS
             busy = bool(use.pending) or host.state == "loading" or awaited
             last_used = host.since if host.state == "failed" else max(use.last_used, host.since)
-            tenants.append(eviction.Tenant(host.id, host.source.name, host.name is not None, busy, last_used))
+            tenants.append(Tenant(host.id, host.source.name, host.name is not None, busy, last_used))
         return tenants
 
     async def _make_room(self, needed: int, keep: int = 0) -> None:
@@ -206,7 +206,7 @@ class Sessions:
                 return
             # Where every model is busy, they take turns: the one that has been loaded longest drains.
             longest = min(tenants, key=lambda each: self.hosts[each.session].since)
-            if victim := eviction.coldest(tenants) or (longest if needed and time.monotonic() > patience else None):
+            if victim := coldest(tenants) or (longest if needed and time.monotonic() > patience else None):
                 await self.close(self.hosts[victim.session])
             elif not needed:
                 return

@@ -12,10 +12,9 @@ from corepin_server.errors import SessionGoneError
 from corepin_server.ipc.contract import Activity, FrontEnd, IndexRow, SessionInfo, SessionKey, WorkerLink
 from corepin_server.ipc.parcel import socket_pair
 from corepin_server.options import ControlMode
-from corepin_server.supervisor.catalog import Catalog
+from corepin_server.supervisor.catalog import Catalog, RepositoryControl
 from corepin_server.supervisor.context import Context
 from corepin_server.supervisor.lifecycle import Lifecycle
-from corepin_server.supervisor.repository_control import RepositoryControl
 from corepin_server.supervisor.sessions import Sessions
 from corepin_server.tasks import spawn
 from corepin_server.telemetry.metrics import SessionGauges, Snapshot
@@ -68,14 +67,14 @@ class Supervisor:
         self._stats_of_the_dead = combined([self._stats_of_the_dead, self._last_stats.pop(front_end, {})])
 
     async def open_session(self, key: SessionKey) -> SessionInfo:
-        if (loaded := self._lifecycle.generations.get(key.generation)) is None:
+        if (stock := self._lifecycle.generations.get(key.generation)) is None:
             raise SessionGoneError("the version is no longer served")
-        return await self._sessions.open(loaded, key.schedule)
+        return await self._sessions.open(stock, key.schedule)
 
     async def connect(self, session: int, target: Target) -> WorkerLink:
         if (host := self._sessions.hosts.get(session)) is None or host.stopped:
             raise SessionGoneError("the session has been closed")
-        return await host.worker(target).link()
+        return await host.worker_host(target).link()
 
     async def check_worker(self, pid: int, running_seconds: float) -> None:
         self._context.watchdog.check(pid, running_seconds)
@@ -121,7 +120,7 @@ class Supervisor:
         for number, host in self._sessions.hosts.items():
             use = activity.get(number, Activity())
             lanes = host.info.lanes if host.info else 0
-            backend, labels = str(host.serving(use) or ""), host.loaded.generation.labels
+            backend, labels = str(host.serving(use) or ""), host.stock.generation.labels
             gauges.append(SessionGauges(labels, host.name or "", backend, host.state, lanes, use.waiting, host.memory))
         ready, restarts, failed = self.repository.ready, dict(context.restarts), self._lifecycle.failures()
         return Snapshot(stats, restarts, gauges, failed, ready, context.machine.budget, throttled_seconds())

@@ -42,8 +42,8 @@ def back_off(failures: int, longest: float) -> float:
 
 
 @dataclass
-class Process:
-    child: Fork
+class Worker:
+    child: Child
     requests: socket.socket
     lane_threads: list[set[int]]
     placement: Placement
@@ -93,10 +93,10 @@ class WorkerHost:
     def __init__(
         self, context: Context, session: int, labels: ModelLabels, target: Target, spec: Callable[[], WorkerSpec]
     ) -> None:
-        self.process: Process | None = None
+        self.worker: Worker | None = None
         self._context, self._session, self._labels, self._target, self._spec = context, session, labels, target, spec
         self._title = f'the {target} worker of model "{labels[0]}"'
-        self._starting: asyncio.Task[Process] | None = None
+        self._starting: asyncio.Task[Worker] | None = None
         self._recycling: asyncio.Task[None] | None = None
         self._crashes = self._failed_starts = 0
         self._problem: CorepinError | None = None
@@ -107,14 +107,14 @@ class WorkerHost:
 
     @property
     def memory(self) -> int:
-        return self.process.first_memory + max(0, self.process.growth()) if self.process else 0
+        return self.worker.first_memory + max(0, self.worker.growth()) if self.worker else 0
 
-    async def ensure(self) -> Process:
+    async def ensure(self) -> Worker:
         """The running worker. Raises at once while a worker that cannot start is waiting for its next try."""
         if self._stopped:
             raise SessionGoneError("the session has been closed")
-        if self.process is not None:
-            return self.process
+        if self.worker is not None:
+            return self.worker
         if self._starting is None:
             if self._problem is not None and time.monotonic() < self._retry_at:
                 raise type(self._problem)(str(self._problem))
@@ -127,44 +127,44 @@ class WorkerHost:
 
     async def link(self) -> WorkerLink:
         # A front end can learn of a death before we do, and must not be sent back to the dead worker.
-        while (process := await self.ensure()).has_died():
-            await asyncio.shield(process.child.exited)
+        while (worker := await self.ensure()).has_died():
+            await asyncio.shield(worker.child.exited)
             await asyncio.sleep(0)
         try:
-            return WorkerLink(process.child.pid, len(process.lane_threads), process.requests.dup())
+            return WorkerLink(worker.child.pid, len(worker.lane_threads), worker.requests.dup())
         except OSError:
             raise UndeliveredError from None
 
     def move(self, placement: Placement) -> None:
-        if self.process is not None and self.process.placement != placement:
-            self.process.placement = placement
-            repin(self.process.child.pid, self.process.lane_threads, placement)
+        if self.worker is not None and self.worker.placement != placement:
+            self.worker.placement = placement
+            repin(self.worker.child.pid, self.worker.lane_threads, placement)
 
     def recycle_if_bloated(self) -> None:
-        process = self.process
-        if process is None or self._recycling is not None:
+        worker = self.worker
+        if worker is None or self._recycling is not None:
             return
         ceiling = self._context.machine.memory_limit // 4
-        allowed = min(max(self._allowed_growth, process.first_memory, _LEAST_GROWTH), ceiling)
-        if process.growth() > allowed:
+        allowed = min(max(self._allowed_growth, worker.first_memory, _LEAST_GROWTH), ceiling)
+        if worker.growth() > allowed:
             # A fresh worker that is soon as large again needs that much for its work: it is not leaking.
-            regrown = self._recycled and time.monotonic() - process.started < _REGROWN_SECONDS
+            regrown = self._recycled and time.monotonic() - worker.started < _REGROWN_SECONDS
             self._allowed_growth = 2 * allowed if regrown else allowed
-            self._recycling = spawn(self._recycle(process))
+            self._recycling = spawn(self._recycle(worker))
 
     async def stop(self) -> None:
         self._stopped = True
         for task in (self._starting, self._recycling):
             if task is not None:
                 task.cancel()
-        process, self.process = self.process, None
-        if process is not None:
-            await process.child.stop()
+        worker, self.worker = self.worker, None
+        if worker is not None:
+            await worker.child.stop()
 
-    async def _start(self) -> Process:
+    async def _start(self) -> Worker:
         try:
             await asyncio.sleep(back_off(self._crashes, _LONGEST_WAIT_AFTER_CRASH))
-            self.process = await self._launch()
+            self.worker = await self._launch()
         except CorepinError as error:
             self._failed_starts += 1
             self._problem = error
@@ -173,9 +173,9 @@ class WorkerHost:
         finally:
             self._starting = None
         self._failed_starts, self._problem = 0, None
-        return self.process
+        return self.worker
 
-    async def _launch(self, tries: int = _STARTS_PER_TRY) -> Process:
+    async def _launch(self, tries: int = _STARTS_PER_TRY) -> Worker:
         spec = self._spec()
         ours, theirs = socket_pair()
         model = self._labels[0]
@@ -189,21 +189,21 @@ class WorkerHost:
             if tries > 1:
                 return await self._launch(tries - 1)
             raise LoadError(f"{self._target} cannot load the model: {error}") from None
-        process = Process(child, ours, lane_threads, spec.placement, time.monotonic())
-        process.measure()
+        worker = Worker(child, ours, lane_threads, spec.placement, time.monotonic())
+        worker.measure()
         backend = self._target.backend
         waits = backend.type is not ForwardType.CPU or backend.engine in (EngineName.PYTHON, EngineName.MINDSPORE_LITE)
         self._context.watchdog.watch(child, computes=not waits)
-        child.exited.add_done_callback(lambda exited: self._on_exit(process, exited.result()))
-        return process
+        child.exited.add_done_callback(lambda exited: self._on_exit(worker, exited.result()))
+        return worker
 
-    def _on_exit(self, process: Process, code: int) -> None:
-        if self.process is not process:
+    def _on_exit(self, worker: Worker, code: int) -> None:
+        if self.worker is not worker:
             return
-        self.process = None
+        self.worker = None
         log.error("%s %s; starting another", self._title, describe_exit(code), extra={"model": self._labels[0]})
         self._context.restarts[self._labels] += 1
-        self._crashes = 1 + (self._crashes if time.monotonic() - process.started < STABLE_SECONDS else 0)
+        self._crashes = 1 + (self._crashes if time.monotonic() - worker.started < STABLE_SECONDS else 0)
         spawn(self.keep_trying())
 
     async def keep_trying(self) -> None:
@@ -218,14 +218,14 @@ class WorkerHost:
             else:
                 return
 
-    async def _recycle(self, old: Process) -> None:
+    async def _recycle(self, old: Worker) -> None:
         try:
             grown = old.growth()
             new = await self._launch()
-            if self.process is not old:
+            if self.worker is not old:
                 await new.child.stop()
                 return
-            self.process, self._recycled = new, True
+            self.worker, self._recycled = new, True
             log.warning("%s has grown by %d MiB; replacing it", self._title, grown >> 20)
             self._context.restarts[self._labels] += 1
             try:

@@ -23,7 +23,7 @@ _Stamps = tuple[tuple[int, int, int] | None, ...]
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class ModelCopy:
     places: tuple[tuple[ModelFile, _Stamps], ...]
     """The copy, if there was room for one, then the original."""
     size: int
@@ -35,23 +35,23 @@ class Snapshot:
         raise LoadError(f"{self.places[-1][0].path} has changed or gone since it was loaded; reload it, or restart")
 
 
-def take_snapshot(path: Path, folder: Path | None) -> Snapshot:
+def copy_model(path: Path, folder: Path | None) -> ModelCopy:
     """Parses the model, so it runs in a child process."""
     model = open_model(path)
     original, size = (model, _stamps(model)), model.size
     # Python code may read anything around it, so it runs where it is.
     if folder is None or model.reference_engine is EngineName.PYTHON:
-        return Snapshot((original,), size)
+        return ModelCopy((original,), size)
     try:
         if shutil.disk_usage(folder.parent).free < 2 * size:
-            return Snapshot((original,), size)
+            return ModelCopy((original,), size)
         copy = model.copy_to(folder)
     except OSError:
         shutil.rmtree(folder, ignore_errors=True)
-        return Snapshot((original,), size)
+        return ModelCopy((original,), size)
     if digest_files(copy.files) != model.digest:
         raise LoadError(f"{path} changed while it was being read")
-    return Snapshot(((copy, _stamps(copy)), original), size)
+    return ModelCopy(((copy, _stamps(copy)), original), size)
 
 
 def _stamps(model: ModelFile) -> _Stamps:
@@ -65,7 +65,7 @@ def _stamps(model: ModelFile) -> _Stamps:
     return tuple(map(stamp, model.files))
 
 
-class SnapshotFolder:
+class CopyFolder:
     """This daemon's folder in the cache. It is locked, so that a later daemon can clear what a killed one left."""
 
     def __init__(self, cache: Cache) -> None:

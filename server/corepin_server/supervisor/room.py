@@ -1,4 +1,4 @@
-"""Which session gives way. Pure functions."""
+"""Sharing the machine among sessions: which gives way, and which load goes next."""
 
 from __future__ import annotations
 
