@@ -1,0 +1,11 @@
+import pytest
+
+from corepin_server.supervisor import catalog, supervisor
+from tests.server.supervisor.rig import Rig
+
+
+@pytest.fixture
+def rig(tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "_TIDY_SECONDS", 0.005)
+    monkeypatch.setattr(catalog, "SETTLE_SECONDS", 0)
+    return Rig(tmp_path)
