@@ -126,18 +126,16 @@ class RepositoryControl:
         names = sorted({*found, *(name for name, state in models.items() if state.serving)})
         return [row for name in names for row in self._lifecycle.index(name)]
 
-    async def poll_forever(self) -> None:
-        while True:
-            await asyncio.sleep(self._options.poll_seconds)
-            await self._catalog.fetch(polling=True)
-            if not (changes := self._changes(await self._catalog.scan())):
-                continue
-            # A file that is still being copied looks different a moment later.
-            await asyncio.sleep(SETTLE_SECONDS)
-            for name, entry in self._changes(await self._catalog.scan()).items():
-                if name in changes and changes[name] == entry:
-                    self._applying.add(name)
-                    spawn(self._follow(name, entry))
+    async def poll(self) -> None:
+        await self._catalog.fetch(polling=True)
+        if not (changes := self._changes(await self._catalog.scan())):
+            return
+        # A file that is still being copied looks different a moment later.
+        await asyncio.sleep(SETTLE_SECONDS)
+        for name, entry in self._changes(await self._catalog.scan()).items():
+            if name in changes and changes[name] == entry:
+                self._applying.add(name)
+                spawn(self._follow(name, entry))
 
     def _changes(self, found: Scan) -> dict[str, ModelEntry | None]:
         # A mount that has dropped leaves an empty folder, and nobody removes every model at once on purpose.

@@ -1,8 +1,10 @@
-"""What the parts of the supervisor share."""
+"""What the parts of the supervisor share: the machine, its processes, and one way to treat a failure."""
 
 from __future__ import annotations
 
 import asyncio
+import errno
+import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -10,7 +12,8 @@ from typing import Any, TypeVar
 
 from corepin.cache import Cache
 from corepin.cpu import Machine
-from corepin_server.errors import UnavailableError, WorkerDiedError
+from corepin.errors import CorepinError
+from corepin_server.errors import UnavailableError, UndeliveredError, WorkerDiedError
 from corepin_server.ipc.contract import Activity, FrontEnd
 from corepin_server.ipc.forks import Forks
 from corepin_server.options import ServeOptions
@@ -19,6 +22,19 @@ from corepin_server.telemetry.stats import ModelLabels
 from corepin_server.worker.main import run_task
 
 T = TypeVar("T")
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN)
+
+log = logging.getLogger("corepin")
+
+
+def explained(error: Exception) -> CorepinError:
+    """What callers may be told. Only a bug leaves its traceback in the log."""
+    if isinstance(error, CorepinError):
+        return error
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _SHORTAGES):
+        return UndeliveredError()
+    log.error("a background task failed", exc_info=error)
+    return CorepinError(f"internal error ({type(error).__name__}); the server's log has the details")
 
 
 class Context:
@@ -37,12 +53,15 @@ class Context:
         self.last_task = time.monotonic()
 
     async def tell(self, call: Callable[[FrontEnd], Awaitable[T]]) -> list[T]:
-        """Calls every front end, and returns the answers of those that are still alive."""
+        """Calls every front end, and returns the answers of those that gave one. Never raises."""
 
         async def one(front_end: FrontEnd) -> list[T]:
             try:
                 return [await call(front_end)]
             except UnavailableError:
+                return []
+            except Exception as error:
+                log.error("a call to a front end failed: %s", explained(error))
                 return []
 
         return [answer for answers in await asyncio.gather(*map(one, self.front_ends)) for answer in answers]

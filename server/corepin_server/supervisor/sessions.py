@@ -13,13 +13,13 @@ from dataclasses import replace
 import psutil
 
 from corepin.cpu import Placement, place
-from corepin.errors import CorepinError, LoadError
+from corepin.errors import LoadError
 from corepin.planning.plan import Plan
 from corepin.running.fallback import log_fallback
 from corepin.schedule import ScheduleConfig
 from corepin_server.errors import OverloadedError, SessionGoneError, WorkerDiedError
 from corepin_server.ipc.contract import Activity, SessionInfo, SessionKey
-from corepin_server.supervisor.context import Context
+from corepin_server.supervisor.context import Context, explained
 from corepin_server.supervisor.copies import CopyFolder, ModelCopy, copy_model
 from corepin_server.supervisor.room import Tenant, coldest, crowding, expired
 from corepin_server.supervisor.session_host import SessionHost, Stock
@@ -85,6 +85,8 @@ class Sessions:
 
     async def tidy(self) -> None:
         for host in self.hosts.values():
+            if host.placement is not None:
+                host.move(host.placement)
             for each in host.worker_hosts.values():
                 each.recycle_if_bloated()
         if any(host.name is None for host in self._current.values()):
@@ -118,14 +120,14 @@ class Sessions:
                 self._place()
                 await host.start_primaries()
                 host.stock.memory = host.memory
-        except CorepinError as error:
+                self._place()
+        except Exception as error:
             host.enter("failed")
-            host.problem, host.info, host.placement = error, None, None
-            self._place()
+            host.problem, host.info, host.placement = explained(error), None, None
             await host.stop()
-            raise
+            self._place()
+            raise host.problem from None
         host.enter("ready")
-        self._place()
         if reason := info.plan.fallback_reason:
             log_fallback(host.source.name, info.plan.primaries[0], reason)
         if not info.plan.settled and host.name is not None and self._context.options.memory_budget is None:
@@ -139,11 +141,11 @@ class Sessions:
             stock.copy = spawn(task)
         try:
             copy = await asyncio.shield(stock.copy)
-        except CorepinError as error:
+        except Exception as error:
             stock.copy = None
-            raise (
-                LoadError(f"cannot read {source.path}: {error}") if isinstance(error, WorkerDiedError) else error
-            ) from None
+            if isinstance(error, WorkerDiedError):
+                raise LoadError(f"cannot read {source.path}: {error}") from None
+            raise
         budget = self._context.options.memory_budget
         if budget is not None and copy.size > budget:
             raise LoadError(f"{source.path} holds {copy.size} bytes, more than the --memory-budget of {budget}")
@@ -217,10 +219,10 @@ class Sessions:
         """Resident memory of the daemon's own processes counts too, so that the budget bounds the whole."""
         forks, total = self._context.forks, sum(host.memory for host in self.hosts.values())
         for pid in (os.getpid(), forks.workers.pid, forks.planners.pid):
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, OSError):
                 total += psutil.Process(pid).memory_info().rss if pid else 0
         # These share their libraries with the processes above.
         for pid in self._context.other_pids:
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, OSError):
                 total += psutil.Process(pid).memory_full_info().uss
         return total

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from corepin.cpu import throttled_seconds
@@ -13,7 +15,7 @@ from corepin_server.ipc.contract import Activity, FrontEnd, IndexRow, SessionInf
 from corepin_server.ipc.parcel import socket_pair
 from corepin_server.options import ControlMode
 from corepin_server.supervisor.catalog import Catalog, RepositoryControl
-from corepin_server.supervisor.context import Context
+from corepin_server.supervisor.context import Context, explained
 from corepin_server.supervisor.lifecycle import Lifecycle
 from corepin_server.supervisor.sessions import Sessions
 from corepin_server.tasks import spawn
@@ -23,6 +25,8 @@ from corepin_server.worker.main import run_helper
 
 _TIDY_SECONDS = 2.0
 _PLANNERS_IDLE_SECONDS = 20.0
+
+log = logging.getLogger("corepin")
 
 
 class Supervisor:
@@ -37,10 +41,10 @@ class Supervisor:
 
     async def start(self) -> dict[str, str]:
         """Returns what is wrong with each model that is broken."""
-        self._chores.append(spawn(self._tidy_forever()))
+        self._repeat("tidying", _TIDY_SECONDS, self._tidy)
         broken = await self.repository.start()
         if self._context.options.control_mode is ControlMode.POLL:
-            self._chores.append(spawn(self.repository.poll_forever()))
+            self._repeat("polling the repository", self._context.options.poll_seconds, self.repository.poll)
         elif self._context.options.control_mode is ControlMode.NONE and self._context.options.memory_budget is None:
             self._rest_planners(0.0)
         return broken
@@ -125,11 +129,20 @@ class Supervisor:
         ready, restarts, failed = self.repository.ready, dict(context.restarts), self._lifecycle.failures()
         return Snapshot(stats, restarts, gauges, failed, ready, context.machine.budget, throttled_seconds())
 
-    async def _tidy_forever(self) -> None:
-        while True:
-            await asyncio.sleep(_TIDY_SECONDS)
-            await asyncio.wait([spawn(self._sessions.tidy())])
-            self._rest_planners(_PLANNERS_IDLE_SECONDS)
+    def _repeat(self, title: str, seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+        async def forever() -> None:
+            while True:
+                await asyncio.sleep(seconds)
+                try:
+                    await chore()
+                except Exception as error:
+                    log.error("%s failed, and will be tried again: %s", title, explained(error))
+
+        self._chores.append(spawn(forever()))
+
+    async def _tidy(self) -> None:
+        self._rest_planners(_PLANNERS_IDLE_SECONDS)
+        await self._sessions.tidy()
 
     def _rest_planners(self, idle_seconds: float) -> None:
         planners, loading = self._context.forks.planners, self._context.tasks_running

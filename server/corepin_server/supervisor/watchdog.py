@@ -53,7 +53,7 @@ class Watchdog:
         try:
             process = psutil.Process(pid)
             cpu_seconds, stopped = sum(process.cpu_times()[:2]), process.status() == psutil.STATUS_STOPPED
-        except psutil.Error:
+        except (psutil.Error, OSError):
             return
         now = time.monotonic()
         if cpu_seconds != watched.cpu_seconds or now - watched.checked > _GAP_SECONDS:

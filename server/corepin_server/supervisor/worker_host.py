@@ -8,6 +8,7 @@ import select
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
@@ -19,9 +20,9 @@ from corepin.running.target import Target
 from corepin.schedule import EngineName, ForwardType
 from corepin_server.errors import SessionGoneError, UndeliveredError, WorkerDiedError
 from corepin_server.ipc.contract import WorkerLink, WorkerSpec
-from corepin_server.ipc.forks import Fork
-from corepin_server.ipc.parcel import socket_pair
-from corepin_server.supervisor.context import Context
+from corepin_server.ipc.fork_server import Child
+from corepin_server.ipc.messages import socket_pair
+from corepin_server.supervisor.context import Context, explained
 from corepin_server.tasks import spawn
 from corepin_server.telemetry.stats import ModelLabels
 from corepin_server.worker.main import run_worker
@@ -137,8 +138,10 @@ class WorkerHost:
 
     def move(self, placement: Placement) -> None:
         if self.worker is not None and self.worker.placement != placement:
-            self.worker.placement = placement
-            repin(self.worker.child.pid, self.worker.lane_threads, placement)
+            # Listing its threads takes a descriptor. The next tidying tries again.
+            with suppress(OSError):
+                repin(self.worker.child.pid, self.worker.lane_threads, placement)
+                self.worker.placement = placement
 
     def recycle_if_bloated(self) -> None:
         worker = self.worker
@@ -165,11 +168,11 @@ class WorkerHost:
         try:
             await asyncio.sleep(back_off(self._crashes, _LONGEST_WAIT_AFTER_CRASH))
             self.worker = await self._launch()
-        except CorepinError as error:
+        except Exception as error:
             self._failed_starts += 1
-            self._problem = error
+            self._problem = explained(error)
             self._retry_at = time.monotonic() + back_off(self._failed_starts + 4, _LONGEST_WAIT_AFTER_FAILED_START)
-            raise
+            raise self._problem from None
         finally:
             self._starting = None
         self._failed_starts, self._problem = 0, None
@@ -179,7 +182,12 @@ class WorkerHost:
         spec = self._spec()
         ours, theirs = socket_pair()
         model = self._labels[0]
-        child = self._context.forks.workers.fork(f"{model} {self._target}", run_worker, [theirs], spec, model=model)
+        try:
+            child = self._context.forks.workers.fork(f"{model} {self._target}", run_worker, [theirs], spec, model=model)
+        except Exception:
+            ours.close()
+            theirs.close()
+            raise
         child.exited.add_done_callback(lambda _: ours.close())
         try:
             lane_threads = await asyncio.wait_for(child.report(), _LOAD_TIMEOUT)
@@ -189,6 +197,9 @@ class WorkerHost:
             if tries > 1:
                 return await self._launch(tries - 1)
             raise LoadError(f"{self._target} cannot load the model: {error}") from None
+        except Exception:
+            child.kill()
+            raise
         worker = Worker(child, ours, lane_threads, spec.placement, time.monotonic())
         worker.measure()
         backend = self._target.backend
@@ -232,8 +243,8 @@ class WorkerHost:
                 await self._context.tell(lambda front_end: front_end.reconnect(self._session, self._target))
             finally:
                 old.child.kill()
-        except CorepinError as error:
-            log.error("%s cannot be replaced: %s", self._title, error)
+        except Exception as error:
+            log.error("%s cannot be replaced: %s", self._title, explained(error))
             await asyncio.sleep(_LONGEST_WAIT_AFTER_FAILED_START)
         finally:
             self._recycling = None

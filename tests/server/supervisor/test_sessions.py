@@ -1,9 +1,13 @@
 import asyncio
+import errno
+from dataclasses import replace
 
 import pytest
 
+from corepin.errors import CorepinError
 from corepin_server.errors import NotFoundError
-from tests.server.supervisor.rig import on_a_loop, until
+from corepin_server.supervisor import worker_host
+from tests.server.supervisor.rig import REFERENCE, Refused, on_a_loop, until
 
 
 @on_a_loop
@@ -26,3 +30,76 @@ async def test_a_session_that_is_closed_as_it_loads_leaves_no_child(rig):
     with pytest.raises(NotFoundError, match="unloaded"):
         await opening
     assert (rig.running("worker"), await rig.rows()) == ([], [])
+
+
+SHORTAGE = OSError(errno.EMFILE, "Too many open files")
+
+
+@pytest.mark.parametrize("step", ["plan", "worker"])
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [(SHORTAGE, "file descriptors"), (Refused(SHORTAGE), "file descriptors"), (KeyError(), "KeyError")],
+)
+@on_a_loop
+async def test_any_exception_in_a_load_shows_as_a_failed_session(rig, step, fault, words):
+    rig.add("m")
+    await rig.start()
+    rig.script[step, "m"].append(fault)
+    with pytest.raises(CorepinError, match=words):
+        await rig.open("m", num_threads=1)
+    _, (state, error) = await rig.rows("state", "error")
+    assert (state, words in error, rig.running("worker")) == ("failed", True, ["m"])
+
+
+@on_a_loop
+async def test_a_dead_worker_is_replaced_whatever_the_first_tries_raise(rig, monkeypatch):
+    monkeypatch.setattr(worker_host, "back_off", lambda *_: 0)
+    rig.add("m")
+    await rig.start()
+    rig.script["worker", "m"] += [Refused(SHORTAGE), KeyError()]
+    rig.started("worker")[0].kill()
+    await until(lambda: len(rig.started("worker")) == 3)
+    await until(lambda: rig.shows("pid", (rig.started("worker")[2].pid,)))
+
+
+@on_a_loop
+async def test_a_worker_that_could_not_be_repinned_is_repinned_later(rig, monkeypatch):
+    def repin(*_):
+        tries.append(1)
+        if len(tries) < 3:
+            raise SHORTAGE
+
+    tries = []
+    monkeypatch.setattr(worker_host, "repin", repin)
+    rig.add("m")
+    await rig.start()
+    (host,) = rig.supervisor._sessions.hosts.values()
+    host.move(replace(host.placement, lanes=((999,),)))
+    await until(lambda: len(tries) == 3)
+    assert host.worker_hosts[REFERENCE].worker.placement.cores == (999,)
+
+
+@on_a_loop
+async def test_an_unload_ends_its_workers_though_a_front_end_fails(rig, monkeypatch):
+    async def fail(_):
+        raise KeyError
+
+    rig.add("m")
+    await rig.start("explicit")
+    monkeypatch.setattr(rig, "retire", fail)
+    await rig.supervisor.unload("m")
+    assert (rig.running("worker"), await rig.rows()) == ([], [])
+
+
+@on_a_loop
+async def test_polling_goes_on_after_a_poll_raises(rig, caplog):
+    async def fail_once(**_):
+        del rig.catalog.fetch
+        raise SHORTAGE
+
+    rig.add("m")
+    await rig.start("poll")
+    rig.catalog.fetch = fail_once
+    await until(lambda: "file descriptors" in caplog.text)
+    rig.add("m", 2)
+    await until(lambda: rig.versions("m") == [2])
