@@ -92,7 +92,7 @@ class RepositoryControl:
         self._sources_of = {name: entry.source for name, entry in entries.items()}
         self._context.starting = True
         troubles = await asyncio.gather(*map(self._lifecycle.apply, entries, entries.values()))
-        self._context.starting, self._lifecycle.quiet = False, False
+        self._context.starting = False
         broken = {name: trouble for name, trouble in zip(entries, troubles, strict=True) if trouble}
         if broken and (self._options.exit_on_error or self._is_hopeless()):
             name, others = next(iter(broken)), len(broken) - 1
@@ -113,7 +113,7 @@ class RepositoryControl:
             raise NotFoundError(
                 "; ".join([f"the repository has no model named {quote(name)}", *found.unreachable.values()])
             )
-        if trouble := await self._apply(name, found.models[name], retry=True):
+        if trouble := await self._apply(name, found.models[name], requested=True):
             raise LoadError(f'model "{name}" cannot be loaded: {trouble}')
 
     async def unload(self, name: str) -> None:
@@ -125,6 +125,11 @@ class RepositoryControl:
         found, models = (await self._catalog.scan()).models, self._lifecycle.models
         names = sorted({*found, *(name for name, state in models.items() if state.serving)})
         return [row for name in names for row in self._lifecycle.index(name)]
+
+    async def retry(self) -> None:
+        for name, state in self._lifecycle.models.items():
+            if state.due:
+                spawn(self._retry(name))
 
     async def poll(self) -> None:
         await self._catalog.fetch(polling=True)
@@ -164,14 +169,21 @@ class RepositoryControl:
         finally:
             self._applying.discard(name)
 
-    async def _apply(self, name: str, entry: ModelEntry | None, *, retry: bool = False) -> str | None:
+    async def _apply(self, name: str, entry: ModelEntry | None, *, requested: bool = False) -> str | None:
         if entry is not None:
             self._sources_of[name] = entry.source
-        trouble = await self._lifecycle.apply(name, entry, retry=retry)
-        if not trouble and self._awaited:
+        trouble = await self._lifecycle.apply(name, entry, requested=requested)
+        await self._stop_awaiting(name)
+        return trouble
+
+    async def _retry(self, name: str) -> None:
+        await self._lifecycle.retry(name)
+        await self._stop_awaiting(name)
+
+    async def _stop_awaiting(self, name: str) -> None:
+        if self._awaited and not self._lifecycle.models.get(name, ModelState()).trouble:
             self._awaited.discard(name)
             await self._update_readiness()
-        return trouble
 
     async def _update_readiness(self) -> None:
         self.ready = self._awaited == set()

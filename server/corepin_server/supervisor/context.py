@@ -8,12 +8,14 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from corepin.cache import Cache
 from corepin.cpu import Machine
-from corepin.errors import CorepinError
-from corepin_server.errors import UnavailableError, UndeliveredError, WorkerDiedError
+from corepin.errors import ConfigError, CorepinError, LoadError
+from corepin.process import TimedOutError
+from corepin_server.errors import UnavailableError, UndeliveredError
 from corepin_server.ipc.contract import Activity, FrontEnd
 from corepin_server.ipc.forks import Forks
 from corepin_server.options import ServeOptions
@@ -35,6 +37,34 @@ def explained(error: Exception) -> CorepinError:
         return UndeliveredError()
     log.error("a background task failed", exc_info=error)
     return CorepinError(f"internal error ({type(error).__name__}); the server's log has the details")
+
+
+def blames_the_model(error: CorepinError) -> bool:
+    return isinstance(error, LoadError | ConfigError)
+
+
+def retry_seconds(error: CorepinError, count: int) -> float:
+    """Even a fault of the model may pass: its disk or device was busy, or its code could not reach a server."""
+    return (30.0 if blames_the_model(error) else 1.0) * (1 << min(count - 1, 7))
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: CorepinError
+    count: int
+    retry_at: float
+
+    @staticmethod
+    def after(earlier: Failure | None, error: Exception) -> Failure:
+        count, error = earlier.count + 1 if earlier else 1, explained(error)
+        return Failure(error, count, time.monotonic() + retry_seconds(error, count))
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self.retry_at
+
+    def __str__(self) -> str:
+        return str(self.error)
 
 
 class Context:
@@ -80,14 +110,14 @@ class Context:
                 )
         return totals
 
-    async def run_task(self, model: str, timeout: float, nice: int, function: Callable[..., T], *args: Any) -> T:
-        """`function(*args)` in a child that may crash or hang, which raises WorkerDiedError here."""
-        child = self.forks.planners.fork(model, run_task, [], self.memory_growth, nice, function, *args, model=model)
+    async def run_task(self, model: str, timeout: float, function: Callable[..., T], *args: Any) -> T:
+        """`function(*args)` in a child. Its crash raises WorkerDiedError here, and its hang TimedOutError."""
+        child = self.forks.planners.fork(model, run_task, [], self.memory_growth, 0, function, *args, model=model)
         self.tasks_running += 1
         try:
             result: T = await asyncio.wait_for(child.report(), timeout)
         except TimeoutError:
-            raise WorkerDiedError(f"its process gave no answer within {timeout:.0f} s") from None
+            raise TimedOutError(f"its process gave no answer within {timeout:.0f} s") from None
         finally:
             self.tasks_running -= 1
             self.last_task = time.monotonic()

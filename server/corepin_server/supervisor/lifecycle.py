@@ -5,17 +5,18 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
 from corepin.engines import get_engine
 from corepin.errors import ConfigError, CorepinError, LoadError
 from corepin.schedule import EngineName
 from corepin.settings import DEFAULT_SCHEDULE
-from corepin_server.errors import NotFoundError, UnavailableError
+from corepin_server.errors import NotFoundError, SessionGoneError, UnavailableError
 from corepin_server.ipc.contract import Generation, IndexRow, ModelInfo
 from corepin_server.repository import ModelEntry, ModelVersion
-from corepin_server.supervisor.context import Context
+from corepin_server.supervisor.context import Context, Failure, blames_the_model
 from corepin_server.supervisor.session_host import Stock
 from corepin_server.supervisor.sessions import Sessions
 
@@ -27,7 +28,7 @@ log = logging.getLogger("corepin")
 
 
 def to_load(entry: ModelEntry | None, serving: Fingerprints, failed: Fingerprints) -> list[ModelVersion]:
-    """A version that failed is tried again only once its files change."""
+    """Those that are new or changed, but not one that has failed as it is."""
     wanted = entry.versions if entry else ()
     return [each for each in wanted if each.fingerprint not in (serving.get(each.version), failed.get(each.version))]
 
@@ -45,51 +46,67 @@ def to_unload(entry: ModelEntry | None, serving: Fingerprints) -> list[int]:
 
 @dataclass
 class ModelState:
+    entry: ModelEntry | None = None
+    """What was last asked for."""
     serving: dict[int, Stock] = field(default_factory=dict)
-    loading: set[int] = field(default_factory=set)
-    failed: dict[int, tuple[str, str]] = field(default_factory=dict)
-    """The fingerprint that failed, and why."""
+    loading: dict[int, Stock] = field(default_factory=dict)
+    failed: dict[int, tuple[ModelVersion, Failure]] = field(default_factory=dict)
     unloaded: set[int] = field(default_factory=set)
-    problem: str | None = None
+    retrying: bool = False
     reported: str = ""
     """The digest of the config.pbtxt whose ignored settings were last logged."""
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
-    def fingerprints(self) -> dict[int, str]:
-        return {version: each.generation.source.fingerprint for version, each in self.serving.items()}
+    def problem(self) -> str | None:
+        return self.entry.problem if self.entry else None
 
     @property
     def trouble(self) -> str | None:
-        return self.problem or "; ".join(reason for _, reason in self.failed.values()) or None
+        return self.problem or "; ".join(str(failure) for _, failure in self.failed.values()) or None
 
-    def is_current(self, entry: ModelEntry | None) -> bool:
-        failed = {version: fingerprint for version, (fingerprint, _) in self.failed.items()}
+    @property
+    def due(self) -> list[int]:
+        """Failed versions to try again. What the scan found wrong would be wrong again."""
+        return [version for version, (source, failure) in self.failed.items() if failure.is_due and not source.problem]
+
+    def fingerprints(self, forgiven: Collection[int] = ()) -> tuple[dict[int, str], dict[int, str]]:
+        """Of what works, and of what has failed."""
         return (
-            self.problem == (entry and entry.problem)
-            and failed.keys() <= {each.version for each in (entry.versions if entry else ())}
-            and not to_load(entry, self.fingerprints, failed)
-            and not to_unload(entry, self.fingerprints)
+            {version: each.generation.source.fingerprint for version, each in self.serving.items()},
+            {version: source.fingerprint for version, (source, _) in self.failed.items() if version not in forgiven},
+        )
+
+    def is_current(self, entry: ModelEntry) -> bool:
+        serving, failed = self.fingerprints()
+        return (
+            self.problem == entry.problem
+            and failed.keys() <= {each.version for each in entry.versions}
+            and not to_load(entry, serving, failed)
+            and not to_unload(entry, serving)
         )
 
     def info(self, name: str) -> ModelInfo:
         refusal: CorepinError = NotFoundError(f'model "{name}" has been unloaded')
-        if self.loading:
+        if self.trouble:
+            lasting = all(blames_the_model(failure.error) for _, failure in self.failed.values())
+            kind = NotFoundError if lasting else UnavailableError
+            refusal = kind(f'model "{name}" could not be loaded: {self.trouble}')
+        if self.loading and not self.retrying:
             refusal = UnavailableError(f'model "{name}" is still loading')
-        elif self.trouble:
-            refusal = NotFoundError(f'model "{name}" could not be loaded: {self.trouble}')
         return ModelInfo({version: each.generation for version, each in self.serving.items()}, refusal)
 
     def index(self, name: str, broken: Mapping[int, str]) -> list[IndexRow]:
-        rows = dict.fromkeys(self.unloaded, ("UNAVAILABLE", "unloaded"))
-        rows |= {version: ("UNAVAILABLE", reason) for version, (_, reason) in self.failed.items()}
-        rows |= dict.fromkeys(self.loading, ("LOADING", ""))
-        for version in self.serving:
-            stale = self.problem or (self.failed[version][1] if version in self.failed else "")
-            rows[version] = ("READY", stale and f"still serving the earlier files: {stale}")
-        rows |= {version: ("UNAVAILABLE", reason) for version, reason in broken.items()}
         if not self.serving and self.problem:
             return [IndexRow(name, "", "UNAVAILABLE", self.problem)]
+        reasons = {version: str(failure) for version, (_, failure) in self.failed.items()}
+        rows = dict.fromkeys(self.unloaded, ("UNAVAILABLE", "unloaded"))
+        rows |= {version: ("UNAVAILABLE", reason) for version, reason in reasons.items()}
+        rows |= {version: ("LOADING", reasons.get(version, "") * self.retrying) for version in self.loading}
+        for version in self.serving:
+            stale = self.problem or reasons.get(version, "")
+            rows[version] = ("READY", stale and f"still serving the earlier files: {stale}")
+        rows |= {version: ("UNAVAILABLE", reason) for version, reason in broken.items()}
         return [IndexRow(name, str(version), *rows[version]) for version in sorted(rows)] or [IndexRow(name)]
 
 
@@ -98,45 +115,33 @@ class Lifecycle:
         self.models: dict[str, ModelState] = {}
         self.generations: dict[int, Stock] = {}
         """Those that front ends may route to."""
-        self.quiet = True
-        """At start-up the outcome is reported as a whole."""
         self._context, self._sessions = context, sessions
 
-    async def apply(self, name: str, entry: ModelEntry | None, *, retry: bool = False) -> str | None:
+    async def apply(self, name: str, entry: ModelEntry | None, *, requested: bool = False) -> str | None:
         """Serve `entry`, or nothing. Returns when replaced versions have drained, with what failed, if anything."""
         state = self.models.setdefault(name, ModelState())
-        async with state.lock:
-            wanted = {each.version for each in entry.versions} if entry else set()
-            state.failed = {} if retry else {v: failure for v, failure in state.failed.items() if v in wanted}
-            problem = entry.problem if entry else None
-            if problem and problem != state.problem and not self.quiet:
-                log.error('model "%s" cannot be loaded: %s', name, problem, extra={"model": name})
-            state.problem = problem
-            failed = {version: fingerprint for version, (fingerprint, _) in state.failed.items()}
-            broken = self._failed_on_first_use(state) if retry else {}
-            loads = to_load(entry, {v: mark for v, mark in state.fingerprints.items() if v not in broken}, failed)
-            state.loading = {source.version for source in loads}
-            await self._publish(name)
+        async with self._turn(state):
+            if entry and entry.problem and entry.problem != state.problem:
+                self._log(logging.ERROR, name, f"cannot be loaded: {entry.problem}")
+            state.entry = entry
+            if requested:
+                state.failed = {}
+                for version in self._failed_on_first_use(state):
+                    stock = state.serving.pop(version)
+                    del self.generations[stock.generation.id]
+                    await self._sessions.close_all_of(stock)
             # Under a budget a model loads on first use, but it must prove itself to replace one or to answer a load.
-            now = self._context.options.memory_budget is None or retry or bool(state.serving)
-            outcomes = await asyncio.gather(*(self._load(state, source, now) for source in loads))
-            fresh = {each.generation.source.version: each for each in outcomes if each is not None}
-            leaving = [state.serving[version] for version in fresh if version in state.serving]
-            state.serving |= fresh
-            state.loading = set()
-            self.generations |= {each.generation.id: each for each in fresh.values()}
-            gone = to_unload(entry, state.fingerprints)
-            leaving += [state.serving.pop(version) for version in gone]
-            state.unloaded = set(gone) or state.unloaded - fresh.keys()
-            await self._publish(name)
-            for each in leaving:
-                del self.generations[each.generation.id]
-            await asyncio.gather(*map(self._sessions.close_all_of, leaving))
-            if not self.quiet:
-                for event, versions in (("now serves", fresh), ("no longer serves", gone)):
-                    for version in versions:
-                        log.info('model "%s" %s version %d', name, event, version, extra={"model": name})
+            await self._converge(name, state, self._context.options.memory_budget is None or requested)
             return state.trouble
+
+    async def retry(self, name: str) -> None:
+        if (state := self.models.get(name)) and not state.lock.locked():
+            async with state.lock:
+                state.retrying = True
+                try:
+                    await self._converge(name, state, True, state.due)
+                finally:
+                    state.retrying = False
 
     async def forget(self, name: str) -> None:
         await self.apply(name, None)
@@ -159,36 +164,80 @@ class Lifecycle:
     def _failed_on_first_use(self, state: ModelState) -> dict[int, str]:
         """Such a version stays routable, so that a later request tries it again."""
         return {
-            host.source.version: str(host.problem)
+            host.source.version: str(host.failure)
             for host in self._sessions.hosts.values()
-            if host.problem and host.name == DEFAULT_SCHEDULE and state.serving.get(host.source.version) is host.stock
+            if host.failure and host.name == DEFAULT_SCHEDULE and state.serving.get(host.source.version) is host.stock
         }
+
+    @asynccontextmanager
+    async def _turn(self, state: ModelState) -> AsyncIterator[None]:
+        # A retry may hang for minutes, and whoever comes now knows better.
+        if state.retrying:
+            for stock in state.loading.values():
+                stock.closed = True
+            await asyncio.gather(*map(self._sessions.close_all_of, state.loading.values()))
+        async with state.lock:
+            yield
+
+    async def _converge(self, name: str, state: ModelState, now: bool, again: Collection[int] = ()) -> None:
+        entry, before = state.entry, dict(state.serving)
+        if loads := to_load(entry, *state.fingerprints(forgiven=again)):
+            now = now or bool(state.serving or state.failed)
+            state.loading = {each.version: Stock(self._generation(each)) for each in loads}
+            await self._publish(name)
+            await asyncio.gather(*(self._load(state, each, now) for each in state.loading.values()))
+            state.loading = {}
+        asked = {each.version for each in entry.versions} if entry else set()
+        state.failed = {version: each for version, each in state.failed.items() if version in asked}
+        gone = to_unload(entry, state.fingerprints()[0])
+        state.serving = {version: each for version, each in state.serving.items() if version not in gone}
+        fresh = [version for version, each in state.serving.items() if before.get(version) is not each]
+        leaving = [each for version, each in before.items() if state.serving.get(version) is not each]
+        state.unloaded = set(gone) or state.unloaded - set(fresh)
+        await self._publish(name)
+        for each in leaving:
+            del self.generations[each.generation.id]
+        await asyncio.gather(*map(self._sessions.close_all_of, leaving))
+        for event, versions in (("now serves", fresh), ("no longer serves", gone)):
+            for version in versions:
+                self._log(logging.INFO, name, f"{event} version {version}")
 
     async def _publish(self, name: str) -> None:
         info = self.models[name].info(name)
         await self._context.tell(lambda front_end: front_end.publish(name, info))
 
-    async def _load(self, state: ModelState, source: ModelVersion, now: bool) -> Stock | None:
-        stock = Stock(Generation(next(_generations), self._with_default_engine(source)))
+    async def _load(self, state: ModelState, stock: Stock, now: bool) -> None:
+        source = stock.generation.source
         try:
             self._check(source)
             if now:
                 await self._open_named_sessions(stock)
-        except CorepinError as error:
-            state.failed[source.version] = (source.fingerprint, str(error))
-            if not self.quiet:
-                about = {"model": source.name}
-                log.error(
-                    'version %d of model "%s" cannot be loaded: %s', source.version, source.name, error, extra=about
-                )
+        except Exception as error:
+            if not stock.closed:
+                self._note_failure(state, source, error)
             await self._sessions.close_all_of(stock)
-            return None
+        if stock.closed:
+            return
+        del state.loading[source.version]
         state.failed.pop(source.version, None)
+        state.serving[source.version] = self.generations[stock.generation.id] = stock
         triton = source.triton
         if triton and triton.ignored and triton.digest != state.reported:
             state.reported = triton.digest
             log.info("%s: ignoring what only tunes Triton: %s", triton.path, ", ".join(triton.ignored))
-        return stock
+
+    def _note_failure(self, state: ModelState, source: ModelVersion, error: Exception) -> None:
+        last = state.failed.get(source.version)
+        earlier = last[1] if last and last[0].fingerprint == source.fingerprint else None
+        state.failed[source.version] = source, (failure := Failure.after(earlier, error))
+        if str(failure) != str(earlier) and not self._context.starting:
+            name, about = source.name, {"model": source.name}
+            log.error('version %d of model "%s" cannot be loaded: %s', source.version, name, failure, extra=about)
+
+    def _log(self, level: int, name: str, event: str) -> None:
+        # At start-up the outcome is reported as a whole.
+        if not self._context.starting:
+            log.log(level, 'model "%s" %s', name, event, extra={"model": name})
 
     def _check(self, source: ModelVersion) -> None:
         if source.problem:
@@ -204,16 +253,18 @@ class Lifecycle:
                 await self._sessions.open(stock, schedule)
             except ConfigError as error:
                 raise ConfigError(f'schedule "{name}": {error}') from None
-            except LoadError as error:
+            except SessionGoneError:
+                raise
+            except CorepinError as error:
                 # A device that this machine lacks should not cost the model its other schedules.
                 log.error('schedule "%s" of model "%s" cannot serve: %s', name, source.name, error)
 
-    def _with_default_engine(self, source: ModelVersion) -> ModelVersion:
+    def _generation(self, source: ModelVersion) -> Generation:
         engine = self._context.options.engine
-        if engine is EngineName.AUTO or source.path.suffix.lower() not in get_engine(engine).formats:
-            return source
-        schedules = {
-            name: schedule.with_engine(engine) if schedule.engine is EngineName.AUTO else schedule
-            for name, schedule in source.settings.schedules.items()
-        }
-        return replace(source, settings=replace(source.settings, schedules=schedules))
+        if engine is not EngineName.AUTO and source.path.suffix.lower() in get_engine(engine).formats:
+            schedules = {
+                name: schedule.with_engine(engine) if schedule.engine is EngineName.AUTO else schedule
+                for name, schedule in source.settings.schedules.items()
+            }
+            source = replace(source, settings=replace(source.settings, schedules=schedules))
+        return Generation(next(_generations), source)

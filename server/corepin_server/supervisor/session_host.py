@@ -10,14 +10,15 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from corepin.cpu import Demand, Placement, fit_lanes
-from corepin.errors import CorepinError, LoadError
+from corepin.errors import BackendUnavailableError, LoadError
 from corepin.planning.plan import Plan
 from corepin.planning.planner import RACE_SECONDS, make_plan, named_trials_seconds, settle_plan
+from corepin.process import TimedOutError
 from corepin.running.target import Target
 from corepin.schedule import EngineName, ForwardType, ScheduleConfig
-from corepin_server.errors import WorkerDiedError
+from corepin_server.errors import UnavailableError, WorkerDiedError
 from corepin_server.ipc.contract import Activity, Generation, SessionInfo, SessionKey, WorkerSpec
-from corepin_server.supervisor.context import Context
+from corepin_server.supervisor.context import Context, Failure
 from corepin_server.supervisor.copies import ModelCopy
 from corepin_server.supervisor.worker_host import WorkerHost
 from corepin_server.tasks import spawn
@@ -25,6 +26,7 @@ from corepin_server.tasks import spawn
 State = Literal["loading", "ready", "draining", "failed"]
 _LARGEST_RESPONSE = 2**30
 _PLAN_SECONDS_PER_100_MB = 45.0
+_RETRY_ON_REQUEST_SECONDS = 10.0
 _numbers = itertools.count(1)
 
 log = logging.getLogger("corepin")
@@ -42,7 +44,7 @@ class Stock:
 
 
 class SessionHost:
-    def __init__(self, context: Context, stock: Stock, schedule: ScheduleConfig) -> None:
+    def __init__(self, context: Context, stock: Stock, schedule: ScheduleConfig, failure: Failure | None) -> None:
         self.id = next(_numbers)
         self.stock, self.schedule, self.source = stock, schedule, stock.generation.source
         self.key = SessionKey(stock.generation.id, schedule)
@@ -51,7 +53,8 @@ class SessionHost:
         self.since = time.monotonic()
         self.loading: asyncio.Task[SessionInfo]
         self.info: SessionInfo | None = None
-        self.problem: CorepinError | None = None
+        self.failure = failure
+        """Of the last try to load it, until one works."""
         self.placement: Placement | None = None
         self.worker_hosts: dict[Target, WorkerHost] = {}
         self.copy: ModelCopy
@@ -66,6 +69,13 @@ class SessionHost:
     def enter(self, state: State) -> None:
         self.state, self.since = state, time.monotonic()
 
+    def may_retry(self, asked: bool) -> bool:
+        if self.state != "failed" or self.failure is None:
+            return False
+        if asked:
+            return self.failure.is_due or time.monotonic() - self.since > _RETRY_ON_REQUEST_SECONDS
+        return self.failure.is_due and not isinstance(self.failure.error, BackendUnavailableError)
+
     async def make_plan(self, probe: bool = True) -> Plan:
         context, model = self._context, self.copy.intact()
         timeout = _PLAN_SECONDS_PER_100_MB * max(1.0, self.copy.size / 100e6)
@@ -74,16 +84,17 @@ class SessionHost:
         timeout += named_trials_seconds(self.schedule, self.copy.size)
         arguments = (model, self.schedule, self.source.settings, context.cache, probe)
         try:
-            return await context.run_task(self.source.name, timeout, 0, make_plan, *arguments)
-        except WorkerDiedError as error:
-            if not probe:
-                raise LoadError(f"{model.reference_engine} cannot load {self.source.path}: {error}") from None
-            return await self.make_plan(probe=False)
+            return await context.run_task(self.source.name, timeout, make_plan, *arguments)
+        except (WorkerDiedError, TimedOutError) as error:
+            if probe:
+                return await self.make_plan(probe=False)
+            kind = UnavailableError if isinstance(error, TimedOutError) else LoadError
+            raise kind(f"{model.reference_engine} cannot load {self.source.path}: {error}") from None
 
     async def settle_plan(self, plan: Plan) -> Plan:
         timeout = 2 * RACE_SECONDS * max(1.0, self.copy.size / 100e6)
         arguments = (plan, self.copy.intact(), self.schedule, self.source.settings, self._context.cache)
-        return await self._context.run_task(self.source.name, timeout, 0, settle_plan, *arguments)
+        return await self._context.run_task(self.source.name, timeout, settle_plan, *arguments)
 
     def adopt(self, plan: Plan) -> SessionInfo:
         # Only the operator gives cores away.
@@ -102,7 +113,7 @@ class SessionHost:
         for target in plan.primaries:
             try:
                 await self.worker_host(target).ensure()
-            except LoadError as error:
+            except (LoadError, UnavailableError) as error:
                 problem = error
                 if plan.backup in (None, target):
                     raise
@@ -142,7 +153,7 @@ class SessionHost:
             "schedule": self.name,
             "config": self.schedule.to_dict(),
             "state": self.state,
-            "error": self.problem and str(self.problem),
+            "error": self.failure and str(self.failure),
             "backend": target and str(target),
             "pid": worker and worker.child.pid,
             "cores": list(self.placement.cores) if self.placement else [],

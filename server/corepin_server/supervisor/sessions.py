@@ -19,13 +19,12 @@ from corepin.running.fallback import log_fallback
 from corepin.schedule import ScheduleConfig
 from corepin_server.errors import OverloadedError, SessionGoneError, WorkerDiedError
 from corepin_server.ipc.contract import Activity, SessionInfo, SessionKey
-from corepin_server.supervisor.context import Context, explained
+from corepin_server.supervisor.context import Context, Failure
 from corepin_server.supervisor.copies import CopyFolder, ModelCopy, copy_model
 from corepin_server.supervisor.room import Tenant, coldest, crowding, expired
 from corepin_server.supervisor.session_host import SessionHost, Stock
 from corepin_server.tasks import spawn
 
-_RETRY_FAILED_SECONDS = 10.0
 _FRESH_SECONDS = 0.1
 """Requests that waited for a session need a moment to reach it."""
 _WAIT_FOR_IDLE_SECONDS = 2.0
@@ -51,13 +50,14 @@ class Sessions:
     async def open(self, stock: Stock, schedule: ScheduleConfig) -> SessionInfo:
         """However many callers ask at once, the session loads once."""
         key = SessionKey(stock.generation.id, schedule)
-        host = self._current.get(key)
-        if host is not None and host.state == "failed" and time.monotonic() - host.since > _RETRY_FAILED_SECONDS:
+        earlier = None
+        if (host := self._current.get(key)) and host.may_retry(asked=True):
+            earlier = host.failure
             self._forget(host)
         if key not in self._current:
             async with self._admission:
                 if key not in self._current:
-                    await self._admit(SessionHost(self._context, stock, schedule))
+                    await self._admit(SessionHost(self._context, stock, schedule, earlier))
         host = self._current[key]
         await asyncio.wait([host.loading])
         if host.loading.cancelled():
@@ -81,10 +81,15 @@ class Sessions:
         await asyncio.gather(*(self.close(host) for host in list(self.hosts.values()) if host.stock is stock))
         if stock.copy is not None:
             stock.copy.cancel()
-        await asyncio.to_thread(self.folder.remove, stock.generation.id)
+        # With no thread to be had, the copy stays until the daemon stops.
+        with suppress(RuntimeError):
+            await asyncio.to_thread(self.folder.remove, stock.generation.id)
 
     async def tidy(self) -> None:
         for host in self.hosts.values():
+            # Any other session loads only for a request.
+            if host.name and self._context.options.memory_budget is None and host.may_retry(asked=False):
+                spawn(self.open(host.stock, host.schedule))
             if host.placement is not None:
                 host.move(host.placement)
             for each in host.worker_hosts.values():
@@ -123,11 +128,12 @@ class Sessions:
                 self._place()
         except Exception as error:
             host.enter("failed")
-            host.problem, host.info, host.placement = explained(error), None, None
+            host.failure, host.info, host.placement = Failure.after(host.failure, error), None, None
             await host.stop()
             self._place()
-            raise host.problem from None
+            raise host.failure.error from None
         host.enter("ready")
+        host.failure = None
         if reason := info.plan.fallback_reason:
             log_fallback(host.source.name, info.plan.primaries[0], reason)
         if not info.plan.settled and host.name is not None and self._context.options.memory_budget is None:
@@ -137,7 +143,7 @@ class Sessions:
     async def _copy(self, stock: Stock) -> ModelCopy:
         source, folder = stock.generation.source, self.folder.place_for(stock.generation.id)
         if stock.copy is None:
-            task = self._context.run_task(source.name, _COPY_TIMEOUT, 0, copy_model, source.path, folder)
+            task = self._context.run_task(source.name, _COPY_TIMEOUT, copy_model, source.path, folder)
             stock.copy = spawn(task)
         try:
             copy = await asyncio.shield(stock.copy)
@@ -163,7 +169,7 @@ class Sessions:
             if plan.primaries == info.plan.primaries:
                 old.info = replace(info, plan=plan)
                 return
-            new = SessionHost(self._context, old.stock, old.schedule)
+            new = SessionHost(self._context, old.stock, old.schedule, None)
             self.hosts[new.id] = new
             new.loading = spawn(self._load(new, plan))
             await asyncio.wait([new.loading])

@@ -43,6 +43,7 @@ class Supervisor:
         """Returns what is wrong with each model that is broken."""
         self._repeat("tidying", _TIDY_SECONDS, self._tidy)
         broken = await self.repository.start()
+        self._repeat("retrying loads", _TIDY_SECONDS, self.repository.retry)
         if self._context.options.control_mode is ControlMode.POLL:
             self._repeat("polling the repository", self._context.options.poll_seconds, self.repository.poll)
         elif self._context.options.control_mode is ControlMode.NONE and self._context.options.memory_budget is None:

@@ -18,7 +18,7 @@ from corepin.errors import CorepinError, LoadError
 from corepin.process import describe_exit
 from corepin.running.target import Target
 from corepin.schedule import EngineName, ForwardType
-from corepin_server.errors import SessionGoneError, UndeliveredError, WorkerDiedError
+from corepin_server.errors import SessionGoneError, UnavailableError, UndeliveredError, WorkerDiedError
 from corepin_server.ipc.contract import WorkerLink, WorkerSpec
 from corepin_server.ipc.fork_server import Child
 from corepin_server.ipc.messages import socket_pair
@@ -192,7 +192,7 @@ class WorkerHost:
         try:
             lane_threads = await asyncio.wait_for(child.report(), _LOAD_TIMEOUT)
         except TimeoutError:
-            raise LoadError(f"{self._target} did not load the model within {_LOAD_TIMEOUT:g} s") from None
+            raise UnavailableError(f"{self._target} did not load the model within {_LOAD_TIMEOUT:g} s") from None
         except WorkerDiedError as error:
             if tries > 1:
                 return await self._launch(tries - 1)

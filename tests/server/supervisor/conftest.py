@@ -1,6 +1,6 @@
 import pytest
 
-from corepin_server.supervisor import catalog, supervisor
+from corepin_server.supervisor import catalog, context, supervisor
 from tests.server.supervisor.rig import Rig
 
 
@@ -9,3 +9,9 @@ def rig(tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "_TIDY_SECONDS", 0.005)
     monkeypatch.setattr(catalog, "SETTLE_SECONDS", 0)
     return Rig(tmp_path)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Whatever failed is due for another try at once."""
+    monkeypatch.setattr(context, "retry_seconds", lambda *_: 0)

@@ -1,5 +1,8 @@
 from types import SimpleNamespace
 
+from corepin.errors import LoadError
+from corepin_server.errors import UndeliveredError
+from corepin_server.supervisor.context import retry_seconds
 from corepin_server.supervisor.lifecycle import to_load, to_unload
 from corepin_server.supervisor.room import Tenant, coldest, crowding, expired
 from corepin_server.supervisor.watchdog import diagnose
@@ -39,3 +42,8 @@ def test_a_slow_worker_is_not_a_hung_one():
     assert diagnose(running=30, stalled=30, stopped=False, computes=False, run_timeout=60) is None
     assert "no CPU" in diagnose(running=30, stalled=30, stopped=False, computes=True, run_timeout=60)
     assert "--run-timeout" in diagnose(running=60, stalled=0, stopped=False, computes=False, run_timeout=60)
+
+
+def test_retries_back_off_and_a_fault_of_the_model_waits_longer():
+    assert [retry_seconds(UndeliveredError(), count) for count in (1, 2, 8, 5000)] == [1, 2, 128, 128]
+    assert [retry_seconds(LoadError(), count) for count in (1, 2, 8, 5000)] == [30, 60, 3840, 3840]
