@@ -50,7 +50,7 @@ class ModelEntry:
     """Those that the version policy wants, ascending."""
     problem: str | None = None
     older: tuple[ModelVersion, ...] = ()
-    """Those that the version policy passes over, ascending."""
+    """Those that may stand in for one that fails, ascending. None where the policy names its versions."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,8 @@ def _entry(name: str, claims: dict[Place, Source]) -> ModelEntry:
     def version(number: int) -> ModelVersion:
         return _version(place, number, folders.get(number, place.home / str(number)), configuration, source.remote)
 
-    older = tuple(version(number) for number in folders if number not in wanted)
+    named = triton is not None and triton.message().version_policy.HasField("specific")
+    older = () if named else tuple(version(number) for number in folders if number not in wanted)
     return ModelEntry(name, source.text, tuple(map(version, wanted)), older=older)
 
 

@@ -97,7 +97,8 @@ class RepositoryControl:
         if broken and (self._options.exit_on_error or self._is_hopeless()):
             name, others = next(iter(broken)), len(broken) - 1
             raise LoadError(f'model "{name}": {broken[name]}' + (f" ({others} more failed too)" if others else ""))
-        self._awaited = set(broken) if self._options.strict_readiness else set()
+        down = {name for name in broken if not self._lifecycle.models[name].can_answer}
+        self._awaited = down if self._options.strict_readiness else set()
         await self._update_readiness()
         return broken
 
@@ -181,7 +182,7 @@ class RepositoryControl:
         await self._stop_awaiting(name)
 
     async def _stop_awaiting(self, name: str) -> None:
-        if self._awaited and not self._lifecycle.models.get(name, ModelState()).trouble:
+        if self._awaited and self._lifecycle.models.get(name, ModelState()).can_answer:
             self._awaited.discard(name)
             await self._update_readiness()
 

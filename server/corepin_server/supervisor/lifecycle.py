@@ -27,21 +27,35 @@ _generations = itertools.count(1)
 log = logging.getLogger("corepin")
 
 
+def wanted(entry: ModelEntry | None, serving: Fingerprints, failed: Fingerprints) -> list[int]:
+    """The versions that the entry asks for, and a stand-in for each that fails: the newest that is left."""
+    if entry is None:
+        return []
+    found = [each.version for each in entry.versions]
+    spare = sorted({*(each.version for each in entry.older), *serving} - set(found))
+    broken = {each.version for each in (*entry.versions, *entry.older) if failed.get(each.version) == each.fingerprint}
+    for version in found:
+        if version in broken and version not in serving and spare:
+            found.append(spare.pop())
+    return found
+
+
 def to_load(entry: ModelEntry | None, serving: Fingerprints, failed: Fingerprints) -> list[ModelVersion]:
     """Those that are new or changed, but not one that has failed as it is."""
-    wanted = entry.versions if entry else ()
-    return [each for each in wanted if each.fingerprint not in (serving.get(each.version), failed.get(each.version))]
+    numbers = wanted(entry, serving, failed)
+    return [
+        each
+        for each in ((*entry.older, *entry.versions) if entry else ())
+        if each.version in numbers and each.fingerprint not in (serving.get(each.version), failed.get(each.version))
+    ]
 
 
-def to_unload(entry: ModelEntry | None, serving: Fingerprints) -> list[int]:
+def to_unload(entry: ModelEntry | None, serving: Fingerprints, failed: Fingerprints) -> list[int]:
     """A version leaves only when what replaces it works, or when the whole model was removed."""
-    if entry is None:
-        return list(serving)
-    wanted = {each.version for each in entry.versions}
-    if not wanted & serving.keys():
+    if entry is not None and (not entry.versions or to_load(entry, serving, failed)):
         return []
-    waiting_for_successor = set() if wanted <= serving.keys() else {each.version for each in entry.older}
-    return [version for version in serving if version not in wanted | waiting_for_successor]
+    numbers = wanted(entry, serving, failed)
+    return [version for version in serving if version not in numbers]
 
 
 @dataclass
@@ -63,7 +77,16 @@ class ModelState:
 
     @property
     def trouble(self) -> str | None:
-        return self.problem or "; ".join(str(failure) for _, failure in self.failed.values()) or None
+        reasons = [str(failure) for _, failure in self.failed.values()]
+        if reasons and self.entry:
+            asked = {each.version for each in self.entry.versions}
+            reasons += [f"version {version} serves instead" for version in self.serving if version not in asked]
+        return self.problem or "; ".join(reasons) or None
+
+    @property
+    def can_answer(self) -> bool:
+        """Whether as many versions serve as were asked for."""
+        return self.entry is None or 0 < len(self.entry.versions) <= len(self.serving)
 
     @property
     def due(self) -> list[int]:
@@ -81,9 +104,9 @@ class ModelState:
         serving, failed = self.fingerprints()
         return (
             self.problem == entry.problem
-            and failed.keys() <= {each.version for each in entry.versions}
+            and failed.keys() <= set(wanted(entry, serving, failed))
             and not to_load(entry, serving, failed)
-            and not to_unload(entry, serving)
+            and not to_unload(entry, serving, failed)
         )
 
     def info(self, name: str) -> ModelInfo:
@@ -181,18 +204,21 @@ class Lifecycle:
 
     async def _converge(self, name: str, state: ModelState, now: bool, again: Collection[int] = ()) -> None:
         entry, before = state.entry, dict(state.serving)
-        if loads := to_load(entry, *state.fingerprints(forgiven=again)):
+        while loads := to_load(entry, *state.fingerprints(forgiven=again)):
             now = now or bool(state.serving or state.failed)
             state.loading = {each.version: Stock(self._generation(each)) for each in loads}
             await self._publish(name)
             await asyncio.gather(*(self._load(state, each, now) for each in state.loading.values()))
-            state.loading = {}
-        asked = {each.version for each in entry.versions} if entry else set()
-        state.failed = {version: each for version, each in state.failed.items() if version in asked}
-        gone = to_unload(entry, state.fingerprints()[0])
+            state.loading, again = {}, set(again) - {each.version for each in loads}
+        numbers, gone = wanted(entry, *state.fingerprints()), to_unload(entry, *state.fingerprints())
+        state.failed = {version: each for version, each in state.failed.items() if version in numbers}
         state.serving = {version: each for version, each in state.serving.items() if version not in gone}
         fresh = [version for version, each in state.serving.items() if before.get(version) is not each]
-        leaving = [each for version, each in before.items() if state.serving.get(version) is not each]
+        leaving = [
+            each
+            for each in self.generations.values()
+            if each.generation.source.name == name and state.serving.get(each.generation.source.version) is not each
+        ]
         state.unloaded = set(gone) or state.unloaded - set(fresh)
         await self._publish(name)
         for each in leaving:

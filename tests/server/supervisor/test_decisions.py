@@ -3,7 +3,7 @@ from types import SimpleNamespace
 from corepin.errors import LoadError
 from corepin_server.errors import UndeliveredError
 from corepin_server.supervisor.context import retry_seconds
-from corepin_server.supervisor.lifecycle import to_load, to_unload
+from corepin_server.supervisor.lifecycle import to_load, to_unload, wanted
 from corepin_server.supervisor.room import Tenant, coldest, crowding, expired
 from corepin_server.supervisor.watchdog import diagnose
 
@@ -21,11 +21,18 @@ def test_a_version_loads_when_new_or_changed_but_not_when_it_failed_as_it_is():
 
 
 def test_a_version_leaves_only_once_its_successor_works():
-    assert to_unload(entry([2], [1]), {1: ""}) == []
-    assert to_unload(entry([2, 3], [1]), {1: "", 2: ""}) == []
-    assert to_unload(entry([]), {1: ""}) == []
-    assert to_unload(entry([2], [1]), {1: "", 2: ""}) == [1]
-    assert to_unload(None, {1: ""}) == [1]
+    assert to_unload(entry([2], [1]), {1: "new"}, {}) == []
+    assert to_unload(entry([2], [1]), {1: "new"}, {2: "new"}) == []
+    assert to_unload(entry([2, 3], [1]), {1: "new", 2: "new"}, {3: "new"}) == []
+    assert to_unload(entry([]), {1: "new"}, {}) == []
+    assert to_unload(entry([2], [1]), {1: "new", 2: "new"}, {}) == [1]
+    assert to_unload(None, {1: "new"}, {}) == [1]
+
+
+def test_a_broken_version_does_not_send_a_model_back_past_one_that_is_serving():
+    assert wanted(entry([3], [1]), {2: "removed"}, {3: "new"}) == [3, 2]
+    assert wanted(entry([3], [1, 2]), {1: "new"}, {3: "new"}) == [3, 2]
+    assert wanted(entry([3], [1, 2]), {3: "old"}, {3: "new"}) == [3]
 
 
 def test_overrides_are_limited_per_model_and_across_the_server():

@@ -60,3 +60,36 @@ async def test_a_named_schedule_that_failed_costs_only_itself_and_comes_back(rig
     rig.script["plan", "m"] += [None, SHORTAGE, SHORTAGE]
     assert await rig.start() == {}
     await until(lambda: rig.shows("schedule state", ("default", "ready"), ("one", "ready")))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@on_a_loop
+async def test_the_newest_version_that_works_serves_at_start(rig, mode):
+    for version in (1, 2, 3, 4):
+        rig.add("m", version, broken=version > 2)
+    assert "version 2 serves" in (await rig.start(mode))["m"]
+    index = await rig.index("m")
+    assert (rig.versions("m"), rig.ready, list(index), index["2"]) == ([2], True, ["2", "3", "4"], ("READY", ""))
+    assert all("not an ONNX model" in index[version][1] for version in "34")
+
+
+@on_a_loop
+async def test_a_stand_in_leaves_with_the_failures_once_a_newer_version_works(rig):
+    rig.add("m", 1), rig.add("m", 2, broken=True)
+    await rig.start("poll")
+    assert rig.versions("m") == [1]
+    rig.add("m", 3)
+    await until(lambda: rig.shows("version", ("3",)))
+    assert await rig.index("m") == {"1": ("UNAVAILABLE", "unloaded"), "3": ("READY", "")}
+
+
+@pytest.mark.parametrize(
+    ("policy", "served", "ready"),
+    [("latest {num_versions: 2}", [1, 2], True), ("specific {versions: 3}", [], False), ("all {}", [1, 2], False)],
+)
+@on_a_loop
+async def test_only_the_latest_versions_have_stand_ins(rig, policy, served, ready):
+    rig.add("m", 1), rig.add("m", 2), rig.add("m", 3, broken=True)
+    write(rig.folder / "m/config.pbtxt", f"version_policy {{ {policy} }}")
+    await rig.start("poll")
+    assert (rig.versions("m"), rig.ready) == (served, ready)
