@@ -13,16 +13,17 @@ from corepin.engines import get_engine
 from corepin.errors import ConfigError, CorepinError, LoadError
 from corepin.schedule import EngineName
 from corepin.settings import DEFAULT_SCHEDULE
-from corepin_server.errors import NotFoundError, SessionGoneError, UnavailableError
-from corepin_server.ipc.contract import Generation, IndexRow, ModelInfo
+from corepin_server.errors import NotFoundError, OverloadedError, SessionGoneError, UnavailableError
+from corepin_server.ipc.contract import Generation, IndexRow, ModelInfo, SessionInfo, SessionKey
 from corepin_server.repository import ModelEntry, ModelVersion
 from corepin_server.supervisor.context import Context, Failure, blames_the_model
 from corepin_server.supervisor.session_host import Stock
 from corepin_server.supervisor.sessions import Sessions
+from corepin_server.tasks import spawn
 
 Fingerprints = Mapping[int, str]
 """By version."""
-_generations = itertools.count(1)
+_numbers = itertools.count(1)
 
 log = logging.getLogger("corepin")
 
@@ -96,7 +97,7 @@ class ModelState:
     def fingerprints(self, forgiven: Collection[int] = ()) -> tuple[dict[int, str], dict[int, str]]:
         """Of what works, and of what has failed."""
         return (
-            {version: each.generation.source.fingerprint for version, each in self.serving.items()},
+            {v: each.generation.source.fingerprint for v, each in self.serving.items() if each.withdrawal is None},
             {version: source.fingerprint for version, (source, _) in self.failed.items() if version not in forgiven},
         )
 
@@ -119,7 +120,7 @@ class ModelState:
             refusal = UnavailableError(f'model "{name}" is still loading')
         return ModelInfo({version: each.generation for version, each in self.serving.items()}, refusal)
 
-    def index(self, name: str, broken: Mapping[int, str]) -> list[IndexRow]:
+    def index(self, name: str) -> list[IndexRow]:
         if not self.serving and self.problem:
             return [IndexRow(name, "", "UNAVAILABLE", self.problem)]
         reasons = {version: str(failure) for version, (_, failure) in self.failed.items()}
@@ -129,14 +130,13 @@ class ModelState:
         for version in self.serving:
             stale = self.problem or reasons.get(version, "")
             rows[version] = ("READY", stale and f"still serving the earlier files: {stale}")
-        rows |= {version: ("UNAVAILABLE", reason) for version, reason in broken.items()}
         return [IndexRow(name, str(version), *rows[version]) for version in sorted(rows)] or [IndexRow(name)]
 
 
 class Lifecycle:
     def __init__(self, context: Context, sessions: Sessions) -> None:
         self.models: dict[str, ModelState] = {}
-        self.generations: dict[int, Stock] = {}
+        self._generations: dict[int, Stock] = {}
         """Those that front ends may route to."""
         self._context, self._sessions = context, sessions
 
@@ -149,10 +149,6 @@ class Lifecycle:
             state.entry = entry
             if requested:
                 state.failed = {}
-                for version in self._failed_on_first_use(state):
-                    stock = state.serving.pop(version)
-                    del self.generations[stock.generation.id]
-                    await self._sessions.close_all_of(stock)
             # Under a budget a model loads on first use, but it must prove itself to replace one or to answer a load.
             await self._converge(name, state, self._context.options.memory_budget is None or requested)
             return state.trouble
@@ -172,25 +168,40 @@ class Lifecycle:
             del self.models[name]
             await self._context.tell(lambda front_end: front_end.publish(name, None))
 
+    async def open(self, key: SessionKey) -> SessionInfo:
+        """A version whose default session cannot load is withdrawn, and the caller is told to route again."""
+        if (stock := self._generations.get(key.generation)) is None:
+            raise SessionGoneError("the version is no longer served")
+        default = stock.generation.source.settings.schedules[DEFAULT_SCHEDULE]
+        try:
+            if stock.withdrawal is None:
+                return await self._sessions.open(stock, key.schedule)
+        except (SessionGoneError, OverloadedError):
+            raise
+        except CorepinError as error:
+            if key.schedule != default:
+                if not stock.proven:
+                    await self.open(SessionKey(key.generation, default))
+                raise
+            stock.withdrawal = stock.withdrawal or spawn(self._withdraw(stock, error))
+        await asyncio.shield(stock.withdrawal)
+        raise SessionGoneError("the version is no longer served")
+
     def index(self, name: str) -> list[IndexRow]:
-        state = self.models.get(name, ModelState())
-        return state.index(name, self._failed_on_first_use(state))
+        return self.models.get(name, ModelState()).index(name)
 
     def failures(self) -> set[tuple[str, str]]:
         """By model and version. The version is empty where the fault is the whole model's."""
-        return {(name, "") for name, state in self.models.items() if state.problem} | {
-            (name, str(version))
-            for name, state in self.models.items()
-            for version in (*state.failed, *self._failed_on_first_use(state))
-        }
+        whole = {(name, "") for name, state in self.models.items() if state.problem}
+        return whole | {(name, str(version)) for name, state in self.models.items() for version in state.failed}
 
-    def _failed_on_first_use(self, state: ModelState) -> dict[int, str]:
-        """Such a version stays routable, so that a later request tries it again."""
-        return {
-            host.source.version: str(host.failure)
-            for host in self._sessions.hosts.values()
-            if host.failure and host.name == DEFAULT_SCHEDULE and state.serving.get(host.source.version) is host.stock
-        }
+    async def _withdraw(self, stock: Stock, error: CorepinError) -> None:
+        source = stock.generation.source
+        state = self.models.get(source.name, ModelState())
+        async with self._turn(state):
+            if state.serving.get(source.version) is stock:
+                self._note_failure(state, source, error)
+                await self._converge(source.name, state, True)
 
     @asynccontextmanager
     async def _turn(self, state: ModelState) -> AsyncIterator[None]:
@@ -212,17 +223,18 @@ class Lifecycle:
             state.loading, again = {}, set(again) - {each.version for each in loads}
         numbers, gone = wanted(entry, *state.fingerprints()), to_unload(entry, *state.fingerprints())
         state.failed = {version: each for version, each in state.failed.items() if version in numbers}
+        gone += [version for version, each in state.serving.items() if each.withdrawal and version in state.failed]
         state.serving = {version: each for version, each in state.serving.items() if version not in gone}
         fresh = [version for version, each in state.serving.items() if before.get(version) is not each]
         leaving = [
             each
-            for each in self.generations.values()
+            for each in self._generations.values()
             if each.generation.source.name == name and state.serving.get(each.generation.source.version) is not each
         ]
         state.unloaded = set(gone) or state.unloaded - set(fresh)
         await self._publish(name)
         for each in leaving:
-            del self.generations[each.generation.id]
+            del self._generations[each.generation.id]
         await asyncio.gather(*map(self._sessions.close_all_of, leaving))
         for event, versions in (("now serves", fresh), ("no longer serves", gone)):
             for version in versions:
@@ -246,7 +258,7 @@ class Lifecycle:
             return
         del state.loading[source.version]
         state.failed.pop(source.version, None)
-        state.serving[source.version] = self.generations[stock.generation.id] = stock
+        state.serving[source.version] = self._generations[stock.generation.id] = stock
         triton = source.triton
         if triton and triton.ignored and triton.digest != state.reported:
             state.reported = triton.digest
@@ -293,4 +305,4 @@ class Lifecycle:
                 for name, schedule in source.settings.schedules.items()
             }
             source = replace(source, settings=replace(source.settings, schedules=schedules))
-        return Generation(next(_generations), source)
+        return Generation(next(_numbers), source)

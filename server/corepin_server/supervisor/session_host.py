@@ -40,6 +40,10 @@ class Stock:
     copy: asyncio.Task[ModelCopy] | None = None
     memory: int = 0
     """What a session of it cost when last measured."""
+    proven: bool = False
+    """Whether a session of it has ever been ready."""
+    withdrawal: asyncio.Task[None] | None = None
+    """Set once it is found not to load. Its requests wait for this, which loads a stand-in."""
     closed: bool = False
 
 

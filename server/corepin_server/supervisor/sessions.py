@@ -133,7 +133,7 @@ class Sessions:
             self._place()
             raise host.failure.error from None
         host.enter("ready")
-        host.failure = None
+        host.failure, host.stock.proven = None, True
         if reason := info.plan.fallback_reason:
             log_fallback(host.source.name, info.plan.primaries[0], reason)
         if not info.plan.settled and host.name is not None and self._context.options.memory_budget is None:

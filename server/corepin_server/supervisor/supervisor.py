@@ -72,9 +72,7 @@ class Supervisor:
         self._stats_of_the_dead = combined([self._stats_of_the_dead, self._last_stats.pop(front_end, {})])
 
     async def open_session(self, key: SessionKey) -> SessionInfo:
-        if (stock := self._lifecycle.generations.get(key.generation)) is None:
-            raise SessionGoneError("the version is no longer served")
-        return await self._sessions.open(stock, key.schedule)
+        return await self._lifecycle.open(key)
 
     async def connect(self, session: int, target: Target) -> WorkerLink:
         if (host := self._sessions.hosts.get(session)) is None or host.stopped:

@@ -4,7 +4,7 @@ import errno
 import pytest
 
 from corepin.errors import LoadError
-from corepin_server.errors import UnavailableError
+from corepin_server.errors import NotFoundError, OverloadedError, UnavailableError
 from corepin_server.supervisor import session_host
 from tests.server.supervisor.rig import on_a_loop, until
 from tests.support.models import write
@@ -93,3 +93,37 @@ async def test_only_the_latest_versions_have_stand_ins(rig, policy, served, read
     write(rig.folder / "m/config.pbtxt", f"version_policy {{ {policy} }}")
     await rig.start("poll")
     assert (rig.versions("m"), rig.ready) == (served, ready)
+
+
+@pytest.mark.parametrize("overrides", [{}, {"num_threads": 1}])
+@on_a_loop
+async def test_under_a_budget_a_model_that_fails_on_first_use_is_no_longer_ready(rig, overrides):
+    rig.add("m", broken=True)
+    await rig.start(memory_budget=2**40)
+    assert rig.versions("m") == [1]
+    with pytest.raises(NotFoundError, match="not an ONNX model"):
+        await rig.open("m", **overrides)
+    assert (rig.versions("m"), (await rig.index("m"))["1"][0], rig.ready) == ([], "UNAVAILABLE", True)
+
+
+@on_a_loop
+async def test_under_a_budget_the_first_requests_are_answered_by_the_newest_version_that_works(rig):
+    rig.add("m", 1), rig.add("m", 2, broken=True)
+    await rig.start("poll", memory_budget=2**40)
+    assert len({info.id for info in await asyncio.gather(rig.open("m"), rig.open("m"))}) == 1
+    assert await rig.rows("version", "state") == [("1", "ready")]
+    assert "not an ONNX model" in (await rig.index("m"))["2"][1]
+    rig.add("m", 2)
+    await until(lambda: rig.versions("m") == [2])
+
+
+@pytest.mark.usefixtures("impatient")
+@on_a_loop
+async def test_under_a_budget_a_shortage_fails_the_request_and_not_the_version(rig):
+    rig.add("m", 1), rig.add("m", 2)
+    rig.script["plan", "m"].append(SHORTAGE)
+    await rig.start(memory_budget=2**40)
+    with pytest.raises(OverloadedError):
+        await rig.open("m")
+    await rig.open("m")
+    assert await rig.rows("version", "state") == [("2", "ready")]
