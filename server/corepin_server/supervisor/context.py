@@ -17,6 +17,7 @@ from corepin.errors import ConfigError, CorepinError, LoadError
 from corepin.process import TimedOutError
 from corepin_server.errors import UnavailableError, UndeliveredError
 from corepin_server.ipc.contract import Activity, FrontEnd
+from corepin_server.ipc.fork_server import Child
 from corepin_server.ipc.forks import Forks
 from corepin_server.options import ServeOptions
 from corepin_server.supervisor.watchdog import Watchdog
@@ -79,8 +80,9 @@ class Context:
         self.starting = False
         self.other_pids: set[int] = set()
         """Front ends and their helpers."""
-        self.tasks_running = 0
-        self.last_task = time.monotonic()
+        self.awaited: set[Child] = set()
+        """Planners, and workers that are still loading."""
+        self.last_awaited = time.monotonic()
 
     async def tell(self, call: Callable[[FrontEnd], Awaitable[T]]) -> list[T]:
         """Calls every front end, and returns the answers of those that gave one. Never raises."""
@@ -113,12 +115,19 @@ class Context:
     async def run_task(self, model: str, timeout: float, function: Callable[..., T], *args: Any) -> T:
         """`function(*args)` in a child. Its crash raises WorkerDiedError here, and its hang TimedOutError."""
         child = self.forks.planners.fork(model, run_task, [], self.memory_growth, 0, function, *args, model=model)
-        self.tasks_running += 1
-        try:
-            result: T = await asyncio.wait_for(child.report(), timeout)
-        except TimeoutError:
-            raise TimedOutError(f"its process gave no answer within {timeout:.0f} s") from None
-        finally:
-            self.tasks_running -= 1
-            self.last_task = time.monotonic()
+        result: T = await self.report_of(child, timeout)
         return result
+
+    async def report_of(self, child: Child, timeout: float) -> Any:
+        """Ends the child if it gives no report."""
+        self.awaited.add(child)
+        try:
+            return await asyncio.wait_for(child.report(), timeout)
+        except BaseException as error:
+            child.kill()
+            if isinstance(error, TimeoutError):
+                raise TimedOutError(f"its process gave no answer within {timeout:.0f} s") from None
+            raise
+        finally:
+            self.awaited.discard(child)
+            self.last_awaited = time.monotonic()

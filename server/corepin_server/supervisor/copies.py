@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from corepin.cache import Cache, digest_files
+from corepin.engines import get_engine
 from corepin.errors import LoadError
 from corepin.model import ModelFile, open_model
-from corepin.schedule import EngineName
 
 _Stamps = tuple[tuple[int, int, int] | None, ...]
 
@@ -30,7 +30,7 @@ class ModelCopy:
 
     def intact(self) -> ModelFile:
         for model, stamps in self.places:
-            if model.reference_engine is EngineName.PYTHON or _stamps(model) == stamps:
+            if get_engine(model.reference_engine).runs_user_code or _stamps(model) == stamps:
                 return model
         raise LoadError(f"{self.places[-1][0].path} has changed or gone since it was loaded; reload it, or restart")
 
@@ -40,7 +40,7 @@ def copy_model(path: Path, folder: Path | None) -> ModelCopy:
     model = open_model(path)
     original, size = (model, _stamps(model)), model.size
     # Python code may read anything around it, so it runs where it is.
-    if folder is None or model.reference_engine is EngineName.PYTHON:
+    if folder is None or get_engine(model.reference_engine).runs_user_code:
         return ModelCopy((original,), size)
     try:
         if shutil.disk_usage(folder.parent).free < 2 * size:

@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from typing import Literal
+
+import psutil
 
 OVERRIDES_PER_MODEL = 4
 OVERRIDES_PER_SERVER = 16
+_LARGE_BYTES = 100 * 2**20
+_LEASE_SECONDS = 5.0
+_CODE_LEASE_SECONDS = 1.0
+
+Work = Literal["copy", "engine", "code"]
+"""Copying a model's files, loading one on an engine, or loading one that runs its author's code."""
 
 
 @dataclass(frozen=True)
@@ -33,3 +45,37 @@ def crowding(tenants: Sequence[Tenant], model: str) -> list[Tenant]:
 
 def expired(tenants: Iterable[Tenant], idle_since: float) -> list[Tenant]:
     return [each for each in tenants if not each.named and not each.busy and each.last_used < idle_since]
+
+
+class LoadSlots:
+    """Bounds the loads that run at once, without letting slow ones shut out quick ones.
+
+    Each kind of work has slots of its own, for small loads and for large. A small load that outlasts its lease goes on
+    without its slot. A large one keeps it, since many of those at once would exhaust memory.
+    """
+
+    def __init__(self, small: int, large: int) -> None:
+        self._small: dict[Work, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(small))
+        self._large: dict[Work, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(large))
+
+    @asynccontextmanager
+    async def taken(self, work: Work, memory: int = 0) -> AsyncIterator[None]:
+        large = memory >= _LARGE_BYTES
+        slots = (self._large if large else self._small)[work]
+        await slots.acquire()
+        with ExitStack() as held:
+            held.callback(slots.release)
+            if not large:
+                lease = _CODE_LEASE_SECONDS if work == "code" else _LEASE_SECONDS
+                held.callback(asyncio.get_running_loop().call_later(lease, held.close).cancel)
+            yield
+
+
+def memory_of(pids: Iterable[int | None], *, shared: bool) -> int:
+    """Resident bytes, with or without the pages that other processes use too."""
+    total = 0
+    for pid in filter(None, pids):
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            total += process.memory_info().rss if shared else process.memory_full_info().uss
+    return total

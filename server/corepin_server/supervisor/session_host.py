@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from corepin.cpu import Demand, Placement, fit_lanes
+from corepin.engines import get_engine
 from corepin.errors import BackendUnavailableError, LoadError
 from corepin.planning.plan import Plan
 from corepin.planning.planner import RACE_SECONDS, make_plan, named_trials_seconds, settle_plan
 from corepin.process import TimedOutError
 from corepin.running.target import Target
-from corepin.schedule import EngineName, ForwardType, ScheduleConfig
+from corepin.schedule import ForwardType, ScheduleConfig
 from corepin_server.errors import UnavailableError, WorkerDiedError
 from corepin_server.ipc.contract import Activity, Generation, SessionInfo, SessionKey, WorkerSpec
 from corepin_server.supervisor.context import Context, Failure
@@ -63,12 +64,18 @@ class SessionHost:
         self.worker_hosts: dict[Target, WorkerHost] = {}
         self.copy: ModelCopy
         self.demand: Demand
+        self.expected_memory = 0
+        """Set aside for it while it loads."""
         self.stopped = False
         self._context = context
 
     @property
     def memory(self) -> int:
         return sum(each.memory for each in self.worker_hosts.values())
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.schedule.runs_user_code or get_engine(self.copy.intact().reference_engine).runs_user_code
 
     def enter(self, state: State) -> None:
         self.state, self.since = state, time.monotonic()
@@ -84,7 +91,7 @@ class SessionHost:
         context, model = self._context, self.copy.intact()
         timeout = _PLAN_SECONDS_PER_100_MB * max(1.0, self.copy.size / 100e6)
         # Python code may well download its weights as it loads.
-        timeout *= 10 if model.reference_engine is EngineName.PYTHON else 1
+        timeout *= 10 if get_engine(model.reference_engine).runs_user_code else 1
         timeout += named_trials_seconds(self.schedule, self.copy.size)
         arguments = (model, self.schedule, self.source.settings, context.cache, probe)
         try:
@@ -104,7 +111,7 @@ class SessionHost:
         # Only the operator gives cores away.
         schedule = self.schedule if self.name else self.schedule.with_reserved_cores(0)
         machine = self._context.machine
-        one_lane = plan.reference.backend.engine is EngineName.PYTHON
+        one_lane = get_engine(plan.reference.backend.engine).runs_user_code
         self.demand = fit_lanes(machine, schedule, machine.budget if one_lane else 1)
         triton = self.source.triton
         view = triton.view(plan.signature, keep=self.schedule.save_tensors) if triton else None

@@ -10,8 +10,6 @@ from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
 
-import psutil
-
 from corepin.cpu import Placement, place
 from corepin.errors import LoadError
 from corepin.planning.plan import Plan
@@ -21,7 +19,7 @@ from corepin_server.errors import OverloadedError, SessionGoneError, WorkerDiedE
 from corepin_server.ipc.contract import Activity, SessionInfo, SessionKey
 from corepin_server.supervisor.context import Context, Failure
 from corepin_server.supervisor.copies import CopyFolder, ModelCopy, copy_model
-from corepin_server.supervisor.room import Tenant, coldest, crowding, expired
+from corepin_server.supervisor.room import LoadSlots, Tenant, coldest, crowding, expired, memory_of
 from corepin_server.supervisor.session_host import SessionHost, Stock
 from corepin_server.tasks import spawn
 
@@ -43,7 +41,10 @@ class Sessions:
         self._current: dict[SessionKey, SessionHost] = {}
         self._placements: dict[Hashable, Placement] = {}
         budgeted = context.options.memory_budget is not None
-        self._loads = asyncio.Semaphore(1 if budgeted else min(context.machine.budget, 4))
+        slots = min(context.machine.budget, 4)
+        self._slots = LoadSlots(slots, 1 if budgeted else slots)
+        self._room = asyncio.Lock()
+        """Held while memory is being found."""
         self._races = asyncio.Lock()
         self._admission = asyncio.Lock()
 
@@ -98,8 +99,8 @@ class Sessions:
             idle_since = time.monotonic() - self._context.options.override_idle_seconds
             for tenant in expired(await self._tenants(), idle_since):
                 spawn(self.close(self.hosts[tenant.session]))
-        if self._context.options.memory_budget is not None and not self._loads.locked():
-            async with self._loads:
+        if self._context.options.memory_budget is not None and not self._room.locked():
+            async with self._room:
                 await self._make_room(0, keep=1)
 
     async def _admit(self, host: SessionHost) -> None:
@@ -118,9 +119,12 @@ class Sessions:
 
     async def _load(self, host: SessionHost, plan: Plan | None = None) -> SessionInfo:
         try:
-            async with self._loads:
-                host.copy = await self._copy(host.stock)
-                await self._make_room(host.stock.memory or 2 * host.copy.size + _WORKER_BYTES)
+            host.copy = await self._copy(host.stock)
+            needed = host.stock.memory or 2 * host.copy.size + _WORKER_BYTES
+            async with self._slots.taken("code" if host.runs_user_code else "engine", needed):
+                async with self._room:
+                    await self._make_room(needed)
+                    host.expected_memory = needed
                 info = host.adopt(plan or await host.make_plan())
                 self._place()
                 await host.start_primaries()
@@ -132,6 +136,8 @@ class Sessions:
             await host.stop()
             self._place()
             raise host.failure.error from None
+        finally:
+            host.expected_memory = 0
         host.enter("ready")
         host.failure, host.stock.proven = None, True
         if reason := info.plan.fallback_reason:
@@ -142,9 +148,12 @@ class Sessions:
 
     async def _copy(self, stock: Stock) -> ModelCopy:
         source, folder = stock.generation.source, self.folder.place_for(stock.generation.id)
-        if stock.copy is None:
-            task = self._context.run_task(source.name, _COPY_TIMEOUT, copy_model, source.path, folder)
-            stock.copy = spawn(task)
+
+        async def make() -> ModelCopy:
+            async with self._slots.taken("copy"):
+                return await self._context.run_task(source.name, _COPY_TIMEOUT, copy_model, source.path, folder)
+
+        stock.copy = stock.copy or spawn(make())
         try:
             copy = await asyncio.shield(stock.copy)
         except Exception as error:
@@ -211,7 +220,12 @@ class Sessions:
         while budget is not None and self._memory_in_use() + needed > budget:
             tenants = [each for each in await self._tenants() if self.hosts[each.session].state == "ready"]
             if len(tenants) <= keep:
-                return
+                if not (needed and any(host.expected_memory for host in self.hosts.values())):
+                    return
+                # Only other loads fill the budget, and what they load must get its turn before it gives way.
+                await asyncio.sleep(_FRESH_SECONDS)
+                patience = time.monotonic() + _WAIT_FOR_IDLE_SECONDS
+                continue
             # Where every model is busy, they take turns: the one that has been loaded longest drains.
             longest = min(tenants, key=lambda each: self.hosts[each.session].since)
             if victim := coldest(tenants) or (longest if needed and time.monotonic() > patience else None):
@@ -223,12 +237,10 @@ class Sessions:
 
     def _memory_in_use(self) -> int:
         """Resident memory of the daemon's own processes counts too, so that the budget bounds the whole."""
-        forks, total = self._context.forks, sum(host.memory for host in self.hosts.values())
-        for pid in (os.getpid(), forks.workers.pid, forks.planners.pid):
-            with suppress(psutil.Error, OSError):
-                total += psutil.Process(pid).memory_info().rss if pid else 0
+        context, hosts = self._context, self.hosts.values()
+        own = memory_of((os.getpid(), context.forks.workers.pid, context.forks.planners.pid), shared=True)
         # These share their libraries with the processes above.
-        for pid in self._context.other_pids:
-            with suppress(psutil.Error, OSError):
-                total += psutil.Process(pid).memory_full_info().uss
-        return total
+        others = memory_of(context.other_pids, shared=False)
+        loading = memory_of((child.pid for child in context.awaited), shared=False)
+        expected = sum(host.expected_memory for host in hosts)
+        return own + others + sum(host.memory for host in hosts) + max(loading, expected)

@@ -144,6 +144,6 @@ class Supervisor:
         await self._sessions.tidy()
 
     def _rest_planners(self, idle_seconds: float) -> None:
-        planners, loading = self._context.forks.planners, self._context.tasks_running
-        if not loading and time.monotonic() - self._context.last_task >= idle_seconds:
-            planners.close()
+        context = self._context
+        if not context.awaited and time.monotonic() - context.last_awaited >= idle_seconds:
+            context.forks.planners.close()

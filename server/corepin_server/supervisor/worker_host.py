@@ -15,7 +15,7 @@ import psutil
 
 from corepin.cpu import Placement, repin
 from corepin.errors import CorepinError, LoadError
-from corepin.process import describe_exit
+from corepin.process import TimedOutError, describe_exit
 from corepin.running.target import Target
 from corepin.schedule import EngineName, ForwardType
 from corepin_server.errors import SessionGoneError, UnavailableError, UndeliveredError, WorkerDiedError
@@ -190,16 +190,13 @@ class WorkerHost:
             raise
         child.exited.add_done_callback(lambda _: ours.close())
         try:
-            lane_threads = await asyncio.wait_for(child.report(), _LOAD_TIMEOUT)
-        except TimeoutError:
+            lane_threads = await self._context.report_of(child, _LOAD_TIMEOUT)
+        except TimedOutError:
             raise UnavailableError(f"{self._target} did not load the model within {_LOAD_TIMEOUT:g} s") from None
         except WorkerDiedError as error:
             if tries > 1:
                 return await self._launch(tries - 1)
             raise LoadError(f"{self._target} cannot load the model: {error}") from None
-        except Exception:
-            child.kill()
-            raise
         worker = Worker(child, ours, lane_threads, spec.placement, time.monotonic())
         worker.measure()
         backend = self._target.backend

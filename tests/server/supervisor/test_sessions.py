@@ -6,8 +6,9 @@ import pytest
 
 from corepin.errors import CorepinError
 from corepin_server.errors import NotFoundError
-from corepin_server.supervisor import worker_host
+from corepin_server.supervisor import room, sessions, worker_host
 from tests.server.supervisor.rig import REFERENCE, Refused, on_a_loop, until
+from tests.support.models import write
 
 
 @on_a_loop
@@ -103,3 +104,37 @@ async def test_polling_goes_on_after_a_poll_raises(rig, caplog):
     await until(lambda: "file descriptors" in caplog.text)
     rig.add("m", 2)
     await until(lambda: rig.versions("m") == [2])
+
+
+@pytest.mark.parametrize("budget", [None, 2**40])
+@pytest.mark.parametrize("tiny", ["onnx", "python"])
+@on_a_loop
+async def test_models_that_are_slow_to_load_keep_no_tiny_one_waiting(rig, monkeypatch, budget, tiny):
+    monkeypatch.setattr(room, "_CODE_LEASE_SECONDS", 0.01 if tiny == "python" else 3600)
+    slow = [f"slow{number}" for number in range(6)]
+    for name in slow:
+        write(rig.folder / name / "model.py", "class Model: ...")
+        rig.script["plan", name].append(asyncio.Event())
+    rig.add("tiny") if tiny == "onnx" else write(rig.folder / "tiny/model.py", "class Model: ...")
+    await rig.start("explicit", load_models=(), memory_budget=budget)
+    loads = [asyncio.ensure_future(rig.supervisor.load(name)) for name in slow]
+    await until(lambda: len(rig.started("copy")) == 6 and rig.running("plan"))
+    await rig.supervisor.load("tiny")
+    assert (rig.versions("tiny"), any(each.done() for each in loads)) == ([1], False)
+
+
+@on_a_loop
+async def test_loads_side_by_side_do_not_together_pass_the_budget(rig, monkeypatch):
+    monkeypatch.setattr(sessions, "memory_of", lambda *_, **__: 0)
+    write(rig.folder / "slow/model.py", "class Model: ...")
+    rig.add("tiny")
+    rig.script["plan", "slow"].append(loaded := asyncio.Event())
+    await rig.start(memory_budget=sessions._WORKER_BYTES * 3 // 2)
+    first = asyncio.ensure_future(rig.open("slow"))
+    await until(lambda: rig.running("plan"))
+    second = asyncio.ensure_future(rig.open("tiny"))
+    await until(lambda: len(rig.started("copy")) == 2)
+    await asyncio.wait([second], timeout=0.05)
+    assert [child.model for child in rig.started("plan")] == ["slow"]
+    loaded.set()
+    await asyncio.gather(first, second)
