@@ -17,12 +17,12 @@ from corepin.cpu import Placement, repin
 from corepin.errors import CorepinError, LoadError
 from corepin.process import TimedOutError, describe_exit
 from corepin.running.target import Target
-from corepin.schedule import EngineName, ForwardType
 from corepin_server.errors import SessionGoneError, UnavailableError, UndeliveredError, WorkerDiedError
 from corepin_server.ipc.contract import WorkerLink, WorkerSpec
 from corepin_server.ipc.fork_server import Child
 from corepin_server.ipc.messages import socket_pair
 from corepin_server.supervisor.context import Context, explained
+from corepin_server.supervisor.watchdog import never_waits
 from corepin_server.tasks import spawn
 from corepin_server.telemetry.stats import ModelLabels
 from corepin_server.worker.main import run_worker
@@ -199,9 +199,7 @@ class WorkerHost:
             raise LoadError(f"{self._target} cannot load the model: {error}") from None
         worker = Worker(child, ours, lane_threads, spec.placement, time.monotonic())
         worker.measure()
-        backend = self._target.backend
-        waits = backend.type is not ForwardType.CPU or backend.engine in (EngineName.PYTHON, EngineName.MINDSPORE_LITE)
-        self._context.watchdog.watch(child, computes=not waits)
+        self._context.watchdog.watch(child, computes=never_waits(self._target))
         child.exited.add_done_callback(lambda exited: self._on_exit(worker, exited.result()))
         return worker
 

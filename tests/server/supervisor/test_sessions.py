@@ -1,13 +1,15 @@
 import asyncio
 import errno
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from corepin.errors import CorepinError
+from corepin.schedule import Delegate
 from corepin_server.errors import NotFoundError
-from corepin_server.supervisor import room, sessions, worker_host
-from tests.server.supervisor.rig import REFERENCE, Refused, on_a_loop, until
+from corepin_server.supervisor import room, sessions, watchdog, worker_host
+from tests.server.supervisor.rig import OTHER, REFERENCE, Refused, on_a_loop, until
 from tests.support.models import write
 
 
@@ -138,3 +140,26 @@ async def test_loads_side_by_side_do_not_together_pass_the_budget(rig, monkeypat
     assert [child.model for child in rig.started("plan")] == ["slow"]
     loaded.set()
     await asyncio.gather(first, second)
+
+
+@pytest.mark.parametrize(
+    ("delegate", "spared"),
+    [
+        (Delegate(python="code.py:Waits"), True),
+        (Delegate(engine="mnn", ops=["Add"], type="opencl"), True),
+        (Delegate(engine="mindspore-lite", ops=["Add"]), True),
+        (Delegate(engine="mnn", ops=["Add"]), False),
+    ],
+)
+@on_a_loop
+async def test_a_worker_whose_delegate_may_wait_is_not_hung_for_using_no_cpu(rig, monkeypatch, delegate, spared):
+    rig.add("m")
+    rig.plan["primaries"] = (replace(OTHER, delegates=(delegate,)),)
+    await rig.start()
+    (worker,) = rig.started("worker")
+    asleep = SimpleNamespace(cpu_times=lambda: (1.0, 1.0), status=lambda: "sleeping")
+    with monkeypatch.context() as patch:
+        patch.setattr(watchdog, "STALLED_SECONDS", 0)
+        patch.setattr(watchdog.psutil, "Process", lambda _: asleep)
+        await rig.supervisor.check_worker(worker.pid, 11)
+    assert worker.exited.done() is not spared
