@@ -60,6 +60,7 @@ class SessionHost:
         self.info: SessionInfo | None = None
         self.failure = failure
         """Of the last try to load it, until one works."""
+        self.race_failure: Failure | None = None
         self.placement: Placement | None = None
         self.worker_hosts: dict[Target, WorkerHost] = {}
         self.copy: ModelCopy
@@ -76,6 +77,17 @@ class SessionHost:
     @property
     def runs_user_code(self) -> bool:
         return self.schedule.runs_user_code or get_engine(self.copy.intact().reference_engine).runs_user_code
+
+    @property
+    def race_is_due(self) -> bool:
+        unsettled = self.state == "ready" and self.info is not None and not self.info.plan.settled
+        return unsettled and (self.race_failure is None or self.race_failure.is_due)
+
+    def put_off_race(self, error: Exception) -> None:
+        earlier, self.race_failure = self.race_failure, Failure.after(self.race_failure, error)
+        if str(earlier) != str(self.race_failure):
+            name = self.source.name
+            log.warning('the race of model "%s" will be run again: %s', name, self.race_failure, extra={"model": name})
 
     def enter(self, state: State) -> None:
         self.state, self.since = state, time.monotonic()
@@ -118,7 +130,7 @@ class SessionHost:
         self.info = SessionInfo(self.id, plan, view, self.demand.lanes)
         return self.info
 
-    async def start_primaries(self) -> None:
+    async def start_primaries(self, backup_will_do: bool) -> None:
         assert self.info is not None
         plan, problem = self.info.plan, None
         for target in plan.primaries:
@@ -126,7 +138,7 @@ class SessionHost:
                 await self.worker_host(target).ensure()
             except (LoadError, UnavailableError) as error:
                 problem = error
-                if plan.backup in (None, target):
+                if not backup_will_do or plan.backup in (None, target):
                     raise
                 spawn(self.worker_host(target).keep_trying())
         if problem is not None and plan.backup is not None:
@@ -172,11 +184,14 @@ class SessionHost:
             "cpu_bind_mode": self.placement and str(self.placement.bind_mode),
             "queue_depth": activity.waiting,
             "memory_bytes": self.memory,
+            "settled": self.state == "failed",
             "batching": None,
             "partitions": [],
         }
         if plan and target:
             row |= {"num_threads": self.demand.num_threads, **plan.describe(target)}
+            if self.race_failure:
+                row["why"] += f"; the race will be run again: {self.race_failure}"
             if target == plan.primaries[0]:
                 for partition, seconds in zip(row["partitions"], activity.partition_seconds, strict=False):
                     partition["total_seconds"] = seconds

@@ -8,10 +8,10 @@ import os
 import time
 from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from corepin.cpu import Placement, place
-from corepin.errors import LoadError
+from corepin.errors import LoadError, RunError
 from corepin.planning.plan import Plan
 from corepin.running.fallback import log_fallback
 from corepin.schedule import ScheduleConfig
@@ -28,8 +28,18 @@ _FRESH_SECONDS = 0.1
 _WAIT_FOR_IDLE_SECONDS = 2.0
 _COPY_TIMEOUT = 600.0
 _WORKER_BYTES = 24 * 2**20
+_RACE_BYTES = 128 * 2**20
+"""A trial starts a fresh interpreter, with a second engine."""
 
 log = logging.getLogger("corepin")
+
+
+@dataclass
+class _Race:
+    host: SessionHost
+    task: asyncio.Task[None]
+    memory: int = 0
+    """Set aside for it."""
 
 
 class Sessions:
@@ -45,7 +55,7 @@ class Sessions:
         self._slots = LoadSlots(slots, 1 if budgeted else slots)
         self._room = asyncio.Lock()
         """Held while memory is being found."""
-        self._races = asyncio.Lock()
+        self._race: _Race | None = None
         self._admission = asyncio.Lock()
 
     async def open(self, stock: Stock, schedule: ScheduleConfig) -> SessionInfo:
@@ -72,6 +82,8 @@ class Sessions:
         if host.state == "draining":
             return
         host.loading.cancel()
+        if self._race and self._race.host is host:
+            self._race.task.cancel()
         host.enter("draining")
         await self._context.tell(lambda front_end: front_end.retire(host.id))
         await host.stop()
@@ -86,7 +98,27 @@ class Sessions:
         with suppress(RuntimeError):
             await asyncio.to_thread(self.folder.remove, stock.generation.id)
 
+    async def stop(self) -> None:
+        """At shutdown, when nothing is left to drain."""
+        self._current.clear()
+        if self._race:
+            self._race.task.cancel()
+        for host in self.hosts.values():
+            host.loading.cancel()
+        await asyncio.gather(*(host.stop() for host in list(self.hosts.values())))
+
+    def start_race(self) -> bool:
+        """Starts the next race that is due, unless one is running. Returns whether one is running now."""
+        # Loads at start-up would disturb its timings, and it would slow them.
+        if self._race is None and not self._context.starting:
+            due = (host for host in self._current.values() if host.race_is_due)
+            if host := min(due, key=lambda each: (each.race_failure is not None, each.name is None), default=None):
+                self._race = _Race(host, spawn(self._settle(host)))
+                self._race.task.add_done_callback(self._after_race)
+        return self._race is not None
+
     async def tidy(self) -> None:
+        self.start_race()
         for host in self.hosts.values():
             # Any other session loads only for a request.
             if host.name and self._context.options.memory_budget is None and host.may_retry(asked=False):
@@ -117,7 +149,7 @@ class Sessions:
         self._current[host.key] = self.hosts[host.id] = host
         host.loading = spawn(self._load(host))
 
-    async def _load(self, host: SessionHost, plan: Plan | None = None) -> SessionInfo:
+    async def _load(self, host: SessionHost) -> SessionInfo:
         try:
             host.copy = await self._copy(host.stock)
             needed = host.stock.memory or 2 * host.copy.size + _WORKER_BYTES
@@ -125,11 +157,7 @@ class Sessions:
                 async with self._room:
                     await self._make_room(needed)
                     host.expected_memory = needed
-                info = host.adopt(plan or await host.make_plan())
-                self._place()
-                await host.start_primaries()
-                host.stock.memory = host.memory
-                self._place()
+                info = await self._start(host, await host.make_plan(), backup_will_do=True)
         except Exception as error:
             host.enter("failed")
             host.failure, host.info, host.placement = Failure.after(host.failure, error), None, None
@@ -138,12 +166,18 @@ class Sessions:
             raise host.failure.error from None
         finally:
             host.expected_memory = 0
-        host.enter("ready")
-        host.failure, host.stock.proven = None, True
         if reason := info.plan.fallback_reason:
             log_fallback(host.source.name, info.plan.primaries[0], reason)
-        if not info.plan.settled and host.name is not None and self._context.options.memory_budget is None:
-            spawn(self._race_later(host, info))
+        self.start_race()
+        return info
+
+    async def _start(self, host: SessionHost, plan: Plan, backup_will_do: bool) -> SessionInfo:
+        info = host.adopt(plan)
+        self._place()
+        await host.start_primaries(backup_will_do)
+        self._place()
+        host.enter("ready")
+        host.failure, host.stock.proven, host.stock.memory = None, True, host.memory
         return info
 
     async def _copy(self, stock: Stock) -> ModelCopy:
@@ -166,28 +200,56 @@ class Sessions:
             raise LoadError(f"{source.path} holds {copy.size} bytes, more than the --memory-budget of {budget}")
         return copy
 
-    async def _race_later(self, old: SessionHost, info: SessionInfo) -> None:
-        async with self._races:
-            while self._context.starting:
-                await asyncio.sleep(0.5)
-            if self._current.get(old.key) is not old:
-                return
-            plan = await old.settle_plan(info.plan)
-            if self._current.get(old.key) is not old:
-                return
+    async def _settle(self, host: SessionHost) -> None:
+        info = host.info
+        assert info is not None
+        try:
+            await self._make_room_for_race(host)
+            plan = await host.settle_plan(info.plan)
             if plan.primaries == info.plan.primaries:
-                old.info = replace(info, plan=plan)
-                return
-            new = SessionHost(self._context, old.stock, old.schedule, None)
-            self.hosts[new.id] = new
-            new.loading = spawn(self._load(new, plan))
-            await asyncio.wait([new.loading])
-            if new.state == "ready" and self._current.get(old.key) is old:
+                host.info = replace(info, plan=plan)
+            # A race that is cut short may not have reached the backend that won before.
+            elif plan.settled or plan.primaries != (plan.reference,):
+                host = await self._move(host, plan)
+            if not plan.settled:
+                raise RunError("it was cut short")
+            host.race_failure = None
+        except Exception as error:
+            host.put_off_race(error)
+
+    def _after_race(self, _: object) -> None:
+        self._race = None
+        self.start_race()
+
+    async def _move(self, old: SessionHost, plan: Plan) -> SessionHost:
+        """The winner loads beside the old session, in the memory that was set aside for the race."""
+        new = SessionHost(self._context, old.stock, old.schedule, None)
+        new.copy, new.race_failure, self.hosts[new.id] = old.copy, old.race_failure, new
+        new.loading = spawn(self._start(new, plan, backup_will_do=False))
+        loser = new
+        try:
+            await new.loading
+            if self._current.get(old.key) is old:
                 log.info('model "%s" moves to %s: %s', old.source.name, plan.primaries[0], plan.why)
-                self._current[old.key] = new
-                await self.close(old)
-            else:
-                await self.close(new)
+                self._current[old.key], loser = new, old
+        finally:
+            spawn(self.close(loser))
+        return new
+
+    async def _make_room_for_race(self, host: SessionHost) -> None:
+        """It holds the reference and a candidate. Only idle sessions give way, and only if that will be enough."""
+        if (budget := self._context.options.memory_budget) is None:
+            return
+        needed = 2 * host.memory + _RACE_BYTES
+        async with self._room:
+            while (excess := self._memory_in_use() + needed - budget) > 0:
+                idle = [each for each in await self._tenants() if not each.busy and each.session != host.id]
+                if sum(self.hosts[each.session].memory for each in idle) < excess or not (victim := coldest(idle)):
+                    raise OverloadedError(f"--memory-budget has no room for the {needed >> 20} MiB that it needs")
+                # If the race is cancelled, the victim must still be closed to the end.
+                await asyncio.shield(spawn(self.close(self.hosts[victim.session])))
+            assert self._race is not None
+            self._race.memory = needed
 
     def _forget(self, host: SessionHost) -> None:
         if self._current.get(host.key) is host:
@@ -219,6 +281,13 @@ class Sessions:
         patience = time.monotonic() + _WAIT_FOR_IDLE_SECONDS
         while budget is not None and self._memory_in_use() + needed > budget:
             tenants = [each for each in await self._tenants() if self.hosts[each.session].state == "ready"]
+            race = self._race
+            if race and race.memory and all(each.busy or each.session == race.host.id for each in tenants):
+                race.task.cancel()
+                race.host.put_off_race(OverloadedError("a load or a request needed its share of --memory-budget"))
+                await asyncio.wait([race.task])
+                continue
+            tenants = [each for each in tenants if not (race and race.memory and each.session == race.host.id)]
             if len(tenants) <= keep:
                 if not (needed and any(host.expected_memory for host in self.hosts.values())):
                     return
@@ -242,5 +311,5 @@ class Sessions:
         # These share their libraries with the processes above.
         others = memory_of(context.other_pids, shared=False)
         loading = memory_of((child.pid for child in context.awaited), shared=False)
-        expected = sum(host.expected_memory for host in hosts)
+        expected = sum(host.expected_memory for host in hosts) + (self._race.memory if self._race else 0)
         return own + others + sum(host.memory for host in hosts) + max(loading, expected)

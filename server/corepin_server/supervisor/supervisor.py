@@ -42,20 +42,19 @@ class Supervisor:
     async def start(self) -> dict[str, str]:
         """Returns what is wrong with each model that is broken."""
         self._repeat("tidying", _TIDY_SECONDS, self._tidy)
-        broken = await self.repository.start()
+        broken, options = await self.repository.start(), self._context.options
         self._repeat("retrying loads", _TIDY_SECONDS, self.repository.retry)
-        if self._context.options.control_mode is ControlMode.POLL:
-            self._repeat("polling the repository", self._context.options.poll_seconds, self.repository.poll)
-        elif self._context.options.control_mode is ControlMode.NONE and self._context.options.memory_budget is None:
+        racing = self._sessions.start_race()
+        if options.control_mode is ControlMode.POLL:
+            self._repeat("polling the repository", options.poll_seconds, self.repository.poll)
+        elif options.control_mode is ControlMode.NONE and options.memory_budget is None and not racing:
             self._rest_planners(0.0)
         return broken
 
     async def close(self) -> None:
         for chore in self._chores:
             chore.cancel()
-        for host in self._sessions.hosts.values():
-            host.loading.cancel()
-        await asyncio.gather(*(host.stop() for host in list(self._sessions.hosts.values())))
+        await self._sessions.stop()
         self._context.forks.close()
         self._sessions.folder.remove()
 

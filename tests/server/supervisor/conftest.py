@@ -13,5 +13,5 @@ def rig(tmp_path, monkeypatch):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    """Whatever failed is due for another try at once."""
-    monkeypatch.setattr(context, "retry_seconds", lambda *_: 0)
+    """Whatever failed is due for another try almost at once."""
+    monkeypatch.setattr(context, "retry_seconds", lambda *_: 0.0001)
