@@ -44,6 +44,7 @@ class ServeOptions:
     memory_budget: int | None = None
     run_timeout: float = 60.0
     override_idle_seconds: float = 300.0
+    """For a session that an override made, and for a backup's worker."""
     max_connection_age: float = 300.0
     cache_dir: Path = field(default_factory=default_cache_dir)
     api_key_file: Path | None = None

@@ -109,6 +109,7 @@ class Context:
                     max(old.last_used, new.last_used),
                     old.bypassing or new.bypassing,
                     max(old.partition_seconds, new.partition_seconds),
+                    max(old.detour_used, new.detour_used),
                 )
         return totals
 

@@ -155,6 +155,18 @@ class SessionHost:
         for target, each in self.worker_hosts.items():
             each.move(self._placement_for(target))
 
+    def spare_targets(self) -> list[Target]:
+        """Those that have a worker only for detours. None while a primary is down, since the next request needs one."""
+        primaries = self.info.plan.primaries if self.info and self.state == "ready" else ()
+        if not primaries or not all(self.worker_hosts[target].worker for target in primaries):
+            return []
+        return [target for target in self.worker_hosts if target not in primaries]
+
+    def unload_spares(self, idle_since: float) -> None:
+        for target in self.spare_targets():
+            if self.worker_hosts[target].unwanted_since(idle_since):
+                spawn(self.worker_hosts.pop(target).stop())
+
     async def stop(self) -> None:
         self.stopped = True
         await asyncio.gather(*(each.stop() for each in self.worker_hosts.values()))

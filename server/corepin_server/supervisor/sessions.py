@@ -127,8 +127,13 @@ class Sessions:
                 host.move(host.placement)
             for each in host.worker_hosts.values():
                 each.recycle_if_bloated()
+        idle_since = time.monotonic() - self._context.options.override_idle_seconds
+        if with_spares := [host for host in self._current.values() if host.spare_targets()]:
+            activity = await self._context.activity()
+            for host in with_spares:
+                if activity.get(host.id, Activity()).detour_used < idle_since:
+                    host.unload_spares(idle_since)
         if any(host.name is None for host in self._current.values()):
-            idle_since = time.monotonic() - self._context.options.override_idle_seconds
             for tenant in expired(await self._tenants(), idle_since):
                 spawn(self.close(self.hosts[tenant.session]))
         if self._context.options.memory_budget is not None and not self._room.locked():

@@ -102,6 +102,7 @@ class WorkerHost:
         self._crashes = self._failed_starts = 0
         self._problem: CorepinError | None = None
         self._retry_at = 0.0
+        self._last_linked = time.monotonic()
         self._allowed_growth = 0
         self._recycled = False
         self._stopped = False
@@ -131,10 +132,14 @@ class WorkerHost:
         while (worker := await self.ensure()).has_died():
             await asyncio.shield(worker.child.exited)
             await asyncio.sleep(0)
+        self._last_linked = time.monotonic()
         try:
             return WorkerLink(worker.child.pid, len(worker.lane_threads), worker.requests.dup())
         except OSError:
             raise UndeliveredError from None
+
+    def unwanted_since(self, moment: float) -> bool:
+        return self._starting is None and self._last_linked < moment
 
     def move(self, placement: Placement) -> None:
         if self.worker is not None and self.worker.placement != placement:
@@ -175,7 +180,7 @@ class WorkerHost:
             raise self._problem from None
         finally:
             self._starting = None
-        self._failed_starts, self._problem = 0, None
+        self._failed_starts, self._problem, self._last_linked = 0, None, time.monotonic()
         return self.worker
 
     async def _launch(self, tries: int = _STARTS_PER_TRY) -> Worker:

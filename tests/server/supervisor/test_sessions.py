@@ -1,5 +1,6 @@
 import asyncio
 import errno
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import pytest
 from corepin.errors import CorepinError
 from corepin.schedule import Delegate
 from corepin_server.errors import NotFoundError
+from corepin_server.ipc.contract import Activity
 from corepin_server.supervisor import room, sessions, watchdog, worker_host
 from tests.server.supervisor.rig import OTHER, REFERENCE, Refused, on_a_loop, until
 from tests.support.models import write
@@ -163,3 +165,43 @@ async def test_a_worker_whose_delegate_may_wait_is_not_hung_for_using_no_cpu(rig
         patch.setattr(watchdog.psutil, "Process", lambda _: asleep)
         await rig.supervisor.check_worker(worker.pid, 11)
     assert worker.exited.done() is not spared
+
+
+async def use_backup(rig):
+    rig.add("m")
+    rig.plan |= {"primaries": (OTHER,), "backup": REFERENCE}
+    await rig.start(override_idle_seconds=0.01)
+    session = (await rig.open("m")).id
+    rig.use = {session: Activity(pending=1, detour_used=time.monotonic() + 3600)}
+    (await rig.supervisor.connect(session, REFERENCE)).requests.close()
+    return session
+
+
+async def tidied(rig):
+    await asyncio.sleep(0.02)
+    await rig.supervisor._sessions.tidy()
+    await asyncio.sleep(0)
+
+
+@on_a_loop
+async def test_an_idle_backup_is_unloaded_from_a_busy_session_and_loads_again_on_need(rig):
+    session = await use_backup(rig)
+    primary, backup = rig.started("worker")
+    await tidied(rig)
+    assert not backup.exited.done()
+    rig.use = {session: Activity(pending=1, last_used=time.monotonic() + 3600)}
+    await until(backup.exited.done)
+    (link := await rig.supervisor.connect(session, REFERENCE)).requests.close()
+    assert (link.pid, primary.exited.done(), rig.context.restarts) == (rig.started("worker")[2].pid, False, {})
+
+
+@on_a_loop
+async def test_an_idle_backup_stays_while_the_primary_is_down(rig):
+    await use_backup(rig)
+    primary, backup = rig.started("worker")
+    rig.script["worker", "m"].append(asyncio.Event())
+    primary.kill()
+    await until(lambda: len(rig.started("worker")) == 3)
+    rig.use = {}
+    await tidied(rig)
+    assert not backup.exited.done()
