@@ -14,7 +14,9 @@ from typing import Any, TypeVar
 from corepin.cache import Cache
 from corepin.cpu import Machine
 from corepin.errors import ConfigError, CorepinError, LoadError
+from corepin.planning.devices import NO_ANSWER, all_backends, why_unavailable
 from corepin.process import TimedOutError
+from corepin.schedule import ForwardType
 from corepin_server.errors import UnavailableError, UndeliveredError
 from corepin_server.ipc.contract import Activity, FrontEnd
 from corepin_server.ipc.fork_server import Child
@@ -25,6 +27,7 @@ from corepin_server.telemetry.stats import ModelLabels
 from corepin_server.worker.main import run_task
 
 T = TypeVar("T")
+_DEVICES_TIMEOUT = 90.0
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN)
 
 log = logging.getLogger("corepin")
@@ -83,6 +86,8 @@ class Context:
         self.awaited: set[Child] = set()
         """Planners, and workers that are still loading."""
         self.last_awaited = time.monotonic()
+        self._devices: set[ForwardType] | None = None
+        self._looking = asyncio.Lock()
 
     async def tell(self, call: Callable[[FrontEnd], Awaitable[T]]) -> list[T]:
         """Calls every front end, and returns the answers of those that gave one. Never raises."""
@@ -112,6 +117,19 @@ class Context:
                     max(old.detour_used, new.detour_used),
                 )
         return totals
+
+    async def devices(self) -> set[ForwardType]:
+        """Those besides the CPU that some engine may have. Asking the engines takes seconds, once."""
+        backends = [each for each in all_backends() if each.type is not ForwardType.CPU]
+        async with self._looking:
+            if self._devices is None:
+                try:
+                    absent = await self.run_task("", _DEVICES_TIMEOUT, why_unavailable, backends, self.cache)
+                except Exception as error:
+                    log.warning("cannot tell which devices there are, and will ask again: %s", explained(error))
+                    return {each.type for each in backends}
+                self._devices = {each.type for each in backends if absent[each] in (None, NO_ANSWER)}
+        return self._devices
 
     async def run_task(self, model: str, timeout: float, function: Callable[..., T], *args: Any) -> T:
         """`function(*args)` in a child. Its crash raises WorkerDiedError here, and its hang TimedOutError."""

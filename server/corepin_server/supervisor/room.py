@@ -1,15 +1,18 @@
-"""Sharing the machine among sessions: which gives way, and which load goes next."""
+"""Sharing the machine among sessions: which schedules need one, which gives way, and which load goes next."""
 
 from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal
 
 import psutil
+
+from corepin.planning.race import GPU_TYPES
+from corepin.schedule import EngineName, ForwardType, ScheduleConfig
 
 OVERRIDES_PER_MODEL = 4
 OVERRIDES_PER_SERVER = 16
@@ -19,6 +22,24 @@ _CODE_LEASE_SECONDS = 1.0
 
 Work = Literal["copy", "engine", "code"]
 """Copying a model's files, loading one on an engine, or loading one that runs its author's code."""
+
+
+def simplified(schedule: ScheduleConfig, devices: Collection[ForwardType], cores: int) -> ScheduleConfig:
+    """Schedules run alike on a machine with these `devices`, besides its CPU, if this makes them equal."""
+    chosen = (ForwardType.AUTO, ForwardType.ALL)
+    names_engine = schedule.type is ForwardType.AUTO and schedule.engine is not EngineName.AUTO
+    primary = ForwardType.CPU if names_engine or (schedule.type in chosen and not devices) else schedule.type
+    backup = ForwardType.CPU if schedule.backup_type in chosen else schedule.backup_type
+    used = {primary, backup, *(delegate.type for delegate in schedule.delegates)}
+    # A delegate's code may hand its nodes to any device.
+    any_gpu = schedule.runs_user_code or not used.isdisjoint({ForwardType.GPU, *chosen})
+    on_gpu = any(any_gpu or gpu in used for gpu in GPU_TYPES if gpu in devices)
+    return schedule.with_changes(
+        type=primary,
+        backup_type=backup,
+        mode=schedule.mode if on_gpu else 0,
+        num_threads=schedule.num_threads and min(schedule.num_threads, cores),
+    )
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -14,12 +14,12 @@ from corepin.cpu import Placement, place
 from corepin.errors import LoadError, RunError
 from corepin.planning.plan import Plan
 from corepin.running.fallback import log_fallback
-from corepin.schedule import ScheduleConfig
+from corepin.schedule import ForwardType, ScheduleConfig
 from corepin_server.errors import OverloadedError, SessionGoneError, WorkerDiedError
 from corepin_server.ipc.contract import Activity, SessionInfo, SessionKey
 from corepin_server.supervisor.context import Context, Failure
 from corepin_server.supervisor.copies import CopyFolder, ModelCopy, copy_model
-from corepin_server.supervisor.room import LoadSlots, Tenant, coldest, crowding, expired, memory_of
+from corepin_server.supervisor.room import LoadSlots, Tenant, coldest, crowding, expired, memory_of, simplified
 from corepin_server.supervisor.session_host import SessionHost, Stock
 from corepin_server.tasks import spawn
 
@@ -59,17 +59,16 @@ class Sessions:
         self._admission = asyncio.Lock()
 
     async def open(self, stock: Stock, schedule: ScheduleConfig) -> SessionInfo:
-        """However many callers ask at once, the session loads once."""
-        key = SessionKey(stock.generation.id, schedule)
-        earlier = None
-        if (host := self._current.get(key)) and host.may_retry(asked=True):
-            earlier = host.failure
-            self._forget(host)
-        if key not in self._current:
+        """However many callers ask at once, the session loads once. An override that changes nothing gets none."""
+        devices: Collection[ForwardType] | None = None
+        while True:
             async with self._admission:
-                if key not in self._current:
-                    await self._admit(SessionHost(self._context, stock, schedule, earlier))
-        host = self._current[key]
+                alike = self._alike(stock, schedule, list(ForwardType) if devices is None else devices)
+                if devices is not None or alike == self._alike(stock, schedule, ()):
+                    host = await self._host_for(stock, alike)
+                    break
+            # Only if they decide it, and with no lock held, since looking is slow.
+            devices = await self._context.devices()
         await asyncio.wait([host.loading])
         if host.loading.cancelled():
             raise SessionGoneError("the session was closed as it loaded")
@@ -139,6 +138,25 @@ class Sessions:
         if self._context.options.memory_budget is not None and not self._room.locked():
             async with self._room:
                 await self._make_room(0, keep=1)
+
+    def _alike(self, stock: Stock, schedule: ScheduleConfig, devices: Collection[ForwardType]) -> ScheduleConfig:
+        """A named or open schedule that runs as `schedule` would, or else `schedule`."""
+        known = [*stock.generation.source.settings.schedules.values()]
+        known += [host.schedule for host in self._current.values() if host.stock is stock]
+        if schedule in known:
+            return schedule
+        cores = self._context.machine.budget
+        plain = simplified(schedule, devices, cores)
+        return next((each for each in known if simplified(each, devices, cores) == plain), schedule)
+
+    async def _host_for(self, stock: Stock, schedule: ScheduleConfig) -> SessionHost:
+        if host := self._current.get(SessionKey(stock.generation.id, schedule)):
+            if not host.may_retry(asked=True):
+                return host
+            self._forget(host)
+        host = SessionHost(self._context, stock, schedule, host.failure if host else None)
+        await self._admit(host)
+        return host
 
     async def _admit(self, host: SessionHost) -> None:
         if host.name is None and (crowd := crowding(await self._tenants(), host.source.name)):

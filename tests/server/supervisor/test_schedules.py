@@ -102,10 +102,20 @@ def test_concurrent_first_requests_in_any_spelling_over_either_protocol_share_on
     wait_until(lambda: len(daemon.processes()) - before in (1, 2))
 
 
+def test_a_mode_that_means_nothing_on_a_cpu_makes_no_session(daemon):
+    expected = daemon.infer("mlp", X, forward_type="cpu")["y"]
+    before = [row["pid"] for row in daemon.sessions()]
+    assert all((daemon.infer("mlp", X, forward_type="cpu", mode=mode)["y"] == expected).all() for mode in range(1, 9))
+    assert [row["pid"] for row in daemon.sessions()] == before
+
+
 def test_override_sessions_are_limited_and_the_least_recently_used_goes(daemon):
-    for mode in (1, 2, 3, 4, 1, 5):
-        daemon.infer("mlp", X, mode=mode)
-    wait_until(lambda: {row["config"]["mode"] for row in daemon.sessions() if row["schedule"] is None} == {1, 3, 4, 5})
+    def open_types():
+        return {row["config"]["type"] for row in daemon.sessions() if row["schedule"] is None}
+
+    for absent in ("coreml", "npu", "opengl", "opencl", "coreml", "cuda"):
+        daemon.infer("mlp", X, forward_type=absent, engine="onnxruntime")
+    wait_until(lambda: open_types() == {"coreml", "opengl", "opencl", "cuda"})
     assert daemon.session("mlp", "features")["state"] == "ready"
 
 

@@ -37,6 +37,7 @@ async def test_a_session_that_is_closed_as_it_loads_leaves_no_child(rig):
     assert (rig.running("worker"), await rig.rows()) == ([], [])
 
 
+CODE = {"type": "cpu", "delegates": [{"python": "code.py:Any"}]}
 SHORTAGE = OSError(errno.EMFILE, "Too many open files")
 
 
@@ -205,3 +206,47 @@ async def test_an_idle_backup_stays_while_the_primary_is_down(rig):
     rig.use = {}
     await tidied(rig)
     assert not backup.exited.done()
+
+
+@pytest.mark.parametrize(
+    ("devices", "first", "second", "shared"),
+    [
+        ([], {}, {"mode": 7}, True),
+        ([], {}, {"type": "cpu", "backup_type": "auto"}, True),
+        ([], {"type": "opencl", "mode": 1}, {"type": "opencl", "mode": 2}, True),
+        ([], {"num_threads": 8}, {"num_threads": 9, "mode": 1}, True),
+        ([], {}, {"backup_type": "none"}, False),
+        ([], {"type": "opencl"}, {"type": "cuda"}, False),
+        (["opencl"], {}, {"mode": 7}, False),
+        (["opencl"], {}, {"type": "cpu"}, False),
+        (["opencl"], CODE, {**CODE, "mode": 7}, False),
+        (["opencl"], {"type": "gpu"}, {"type": "gpu", "mode": 7}, False),
+        (["opencl"], {"type": "cpu"}, {"type": "cpu", "mode": 7}, True),
+        (["opencl"], {"engine": "mnn"}, {"engine": "mnn", "type": "cpu", "mode": 7}, True),
+        (
+            ["opencl"],
+            {"type": "cpu", "backup_type": "opencl"},
+            {"type": "cpu", "backup_type": "opencl", "mode": 7},
+            False,
+        ),
+    ],
+)
+@on_a_loop
+async def test_schedules_share_a_session_unless_their_difference_can_matter_here(rig, devices, first, second, shared):
+    rig.add("m")
+    rig.devices = devices
+    await rig.start()
+    one, other = await asyncio.gather(rig.open("m", **first), rig.open("m", **second))
+    assert (one.id == other.id, len(rig.started("worker"))) == (shared, 1 + bool(first) + (not shared))
+
+
+@on_a_loop
+async def test_devices_are_looked_for_once_and_again_only_if_that_failed(rig):
+    rig.add("m")
+    await rig.start()
+    default = await rig.open("m")
+    await rig.open("m", num_threads=1)
+    assert not rig.started("devices")
+    rig.script["devices", ""].append(SHORTAGE)
+    assert [(await rig.open("m", mode=mode)).id == default.id for mode in (1, 2, 3)] == [False, True, True]
+    assert len(rig.started("devices")) == 2
