@@ -82,22 +82,26 @@ class RepositoryControl:
         self._sources_of: dict[str, str] = {}
         self._applying: set[str] = set()
 
-    async def start(self) -> dict[str, str]:
-        """Loads the models asked for at start, and returns what is wrong with those that are broken."""
+    async def read(self) -> dict[str, ModelEntry]:
+        """The models asked for at start."""
         await self._catalog.fetch(strict=True)
         found = await self._catalog.scan()
         if found.unreachable:
             raise LoadError(next(iter(found.unreachable.values())))
-        entries = self._asked_for(found)
-        self._sources_of = {name: entry.source for name, entry in entries.items()}
+        return self._asked_for(found)
+
+    async def start(self, entries: dict[str, ModelEntry]) -> dict[str, str]:
+        """Loads them, and returns what is wrong with those that are broken."""
+        self._applying |= entries.keys()
         self._context.starting = True
-        troubles = await asyncio.gather(*map(self._lifecycle.apply, entries, entries.values()))
+        await asyncio.gather(*map(self._follow, entries, entries.values()))
         self._context.starting = False
-        broken = {name: trouble for name, trouble in zip(entries, troubles, strict=True) if trouble}
+        models = self._lifecycle.models
+        broken = {name: trouble for name in entries if name in models and (trouble := models[name].trouble)}
         if broken and (self._options.exit_on_error or self._is_hopeless()):
             name, others = next(iter(broken)), len(broken) - 1
             raise LoadError(f'model "{name}": {broken[name]}' + (f" ({others} more failed too)" if others else ""))
-        down = {name for name in broken if not self._lifecycle.models[name].can_answer}
+        down = {name for name in broken if not models[name].can_answer}
         self._awaited = down if self._options.strict_readiness else set()
         await self._update_readiness()
         return broken

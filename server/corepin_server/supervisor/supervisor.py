@@ -41,13 +41,15 @@ class Supervisor:
 
     async def start(self) -> dict[str, str]:
         """Returns what is wrong with each model that is broken."""
+        options = self._context.options
+        entries = await self.repository.read()
         self._repeat("tidying", _TIDY_SECONDS, self._tidy)
-        broken, options = await self.repository.start(), self._context.options
         self._repeat("retrying loads", _TIDY_SECONDS, self.repository.retry)
-        racing = self._sessions.start_race()
         if options.control_mode is ControlMode.POLL:
             self._repeat("polling the repository", options.poll_seconds, self.repository.poll)
-        elif options.control_mode is ControlMode.NONE and options.memory_budget is None and not racing:
+        broken = await self.repository.start(entries)
+        racing = self._sessions.start_race()
+        if options.control_mode is ControlMode.NONE and options.memory_budget is None and not racing:
             self._rest_planners(0.0)
         return broken
 

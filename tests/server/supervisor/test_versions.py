@@ -127,3 +127,19 @@ async def test_under_a_budget_a_shortage_fails_the_request_and_not_the_version(r
         await rig.open("m")
     await rig.open("m")
     assert await rig.rows("version", "state") == [("2", "ready")]
+
+
+@pytest.mark.usefixtures("impatient")
+@on_a_loop
+async def test_polls_and_retries_do_not_wait_for_a_model_that_is_slow_to_start(rig):
+    write(rig.folder / "slow/model.py", "class Model: ...")
+    rig.add("unlucky")
+    rig.script["plan", "slow"].append(loaded := asyncio.Event())
+    rig.script["plan", "unlucky"].append(SHORTAGE)
+    starting = rig.begin("poll")
+    await until(lambda: "slow" in rig.running("plan"))
+    rig.add("new")
+    await until(lambda: rig.versions("new") == rig.versions("unlucky") == [1])
+    assert not rig.ready
+    loaded.set()
+    assert (await starting, rig.ready) == ({}, True)
