@@ -141,7 +141,9 @@ class Context:
         """Ends the child if it gives no report."""
         self.awaited.add(child)
         try:
-            return await asyncio.wait_for(child.report(), timeout)
+            # Python 3.11's `wait_for` drops a cancellation that comes together with the result.
+            async with asyncio.timeout(timeout):
+                return await child.report()
         except BaseException as error:
             child.kill()
             if isinstance(error, TimeoutError):

@@ -223,7 +223,7 @@ class Lifecycle:
             state.loading, again = {}, set(again) - {each.version for each in loads}
         numbers, gone = wanted(entry, *state.fingerprints()), to_unload(entry, *state.fingerprints())
         state.failed = {version: each for version, each in state.failed.items() if version in numbers}
-        gone += [version for version, each in state.serving.items() if each.withdrawal and version in state.failed]
+        gone += [version for version, each in state.serving.items() if each.withdrawal]
         state.serving = {version: each for version, each in state.serving.items() if version not in gone}
         fresh = [version for version, each in state.serving.items() if before.get(version) is not each]
         leaving = [
@@ -268,7 +268,7 @@ class Lifecycle:
         last = state.failed.get(source.version)
         earlier = last[1] if last and last[0].fingerprint == source.fingerprint else None
         state.failed[source.version] = source, (failure := Failure.after(earlier, error))
-        if str(failure) != str(earlier) and not self._context.starting:
+        if str(failure) != str(earlier) and not (self._context.starting or isinstance(error, SessionGoneError)):
             name, about = source.name, {"model": source.name}
             log.error('version %d of model "%s" cannot be loaded: %s', source.version, name, failure, extra=about)
 

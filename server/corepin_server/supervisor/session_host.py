@@ -57,6 +57,7 @@ class SessionHost:
         self.state: State = "loading"
         self.since = time.monotonic()
         self.loading: asyncio.Task[SessionInfo]
+        self.closing: asyncio.Task[None] | None = None
         self.info: SessionInfo | None = None
         self.failure = failure
         """Of the last try to load it, until one works."""

@@ -57,6 +57,7 @@ class Sessions:
         """Held while memory is being found."""
         self._race: _Race | None = None
         self._admission = asyncio.Lock()
+        self._stopped = False
 
     async def open(self, stock: Stock, schedule: ScheduleConfig) -> SessionInfo:
         """However many callers ask at once, the session loads once. An override that changes nothing gets none."""
@@ -78,15 +79,14 @@ class Sessions:
         """Returns when its requests are answered and its workers have gone."""
         if self._current.get(host.key) is host:
             del self._current[host.key]
-        if host.state == "draining":
-            return
-        host.loading.cancel()
-        if self._race and self._race.host is host:
-            self._race.task.cancel()
-        host.enter("draining")
-        await self._context.tell(lambda front_end: front_end.retire(host.id))
-        await host.stop()
-        self._forget(host)
+        if host.closing is None:
+            host.loading.cancel()
+            if self._race and self._race.host is host:
+                self._race.task.cancel()
+            host.enter("draining")
+            host.closing = spawn(self._drain(host))
+        # A load or a race that evicts a session may itself be cancelled.
+        await asyncio.shield(host.closing)
 
     async def close_all_of(self, stock: Stock) -> None:
         stock.closed = True
@@ -99,6 +99,7 @@ class Sessions:
 
     async def stop(self) -> None:
         """At shutdown, when nothing is left to drain."""
+        self._stopped = True
         self._current.clear()
         if self._race:
             self._race.task.cancel()
@@ -167,7 +168,7 @@ class Sessions:
                 )
             del self._current[self.hosts[victim.session].key]
             spawn(self.close(self.hosts[victim.session]))
-        if host.stock.closed:
+        if host.stock.closed or self._stopped:
             raise SessionGoneError("the version is no longer served")
         self._current[host.key] = self.hosts[host.id] = host
         host.loading = spawn(self._load(host))
@@ -269,10 +270,14 @@ class Sessions:
                 idle = [each for each in await self._tenants() if not each.busy and each.session != host.id]
                 if sum(self.hosts[each.session].memory for each in idle) < excess or not (victim := coldest(idle)):
                     raise OverloadedError(f"--memory-budget has no room for the {needed >> 20} MiB that it needs")
-                # If the race is cancelled, the victim must still be closed to the end.
-                await asyncio.shield(spawn(self.close(self.hosts[victim.session])))
+                await self.close(self.hosts[victim.session])
             assert self._race is not None
             self._race.memory = needed
+
+    async def _drain(self, host: SessionHost) -> None:
+        await self._context.tell(lambda front_end: front_end.retire(host.id))
+        await host.stop()
+        self._forget(host)
 
     def _forget(self, host: SessionHost) -> None:
         if self._current.get(host.key) is host:

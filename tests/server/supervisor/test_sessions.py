@@ -250,3 +250,25 @@ async def test_devices_are_looked_for_once_and_again_only_if_that_failed(rig):
     rig.script["devices", ""].append(SHORTAGE)
     assert [(await rig.open("m", mode=mode)).id == default.id for mode in (1, 2, 3)] == [False, True, True]
     assert len(rig.started("devices")) == 2
+
+
+@on_a_loop
+async def test_an_eviction_finishes_though_the_load_that_asked_for_it_is_unloaded(rig, monkeypatch):
+    async def retire(session):
+        rig.retired.append(session)
+        if session == victim.id:
+            await drained.wait()
+
+    drained = asyncio.Event()
+    rig.add("victim"), rig.add("m")
+    await rig.start("explicit", memory_budget=2**20)
+    victim = await rig.open("victim")
+    monkeypatch.setattr(rig, "retire", retire)
+    opening = asyncio.ensure_future(rig.open("m"))
+    await until(lambda: rig.retired)
+    await rig.supervisor.unload("m")
+    drained.set()
+    await until(lambda: rig.shows("model"))
+    with pytest.raises(NotFoundError):
+        await opening
+    assert not rig.running("worker")

@@ -143,3 +143,16 @@ async def test_polls_and_retries_do_not_wait_for_a_model_that_is_slow_to_start(r
     assert not rig.ready
     loaded.set()
     assert (await starting, rig.ready) == ({}, True)
+
+
+@on_a_loop
+async def test_a_load_that_shutdown_cuts_short_starts_no_stand_in(rig, caplog):
+    rig.add("m", 1), rig.add("m", 2)
+    rig.script["plan", "m"].append(asyncio.Event())
+    await rig.start("explicit", load_models=())
+    load = asyncio.ensure_future(rig.supervisor.load("m"))
+    await until(lambda: rig.running("plan"))
+    await rig.supervisor.close()
+    with pytest.raises(LoadError):
+        await load
+    assert ([child.step for child in rig.children], caplog.text) == (["copy", "plan"], "")
