@@ -11,7 +11,7 @@ from typing import Any
 from bench import bare, machine, sweep
 from bench.load import Load, Timing, check, measure, wait_until_answering
 from bench.models import Model
-from bench.process import Command, Place, running
+from bench.process import Command, Place, Server, running
 from bench.rows import RIVALS, Row
 from bench.servers import PEERS, PER_CORE, corepin_command, corepin_folder, peer_command
 from bench.wire import BenchError, Wire, http
@@ -120,14 +120,19 @@ def timer_for(name: str, entrant: Entrant, cell: dict[str, Any]) -> Iterator[Cal
 
         with _blamed_on(name), server.awake():
             wait_until_answering(server, load)
+            if name.startswith("corepin"):
+                server.wait_for(lambda: all(each["settled"] for each in _sessions(server)))
             server.settle()
             cell["error"] = check(server, load, low_precision=name in ("corepin-low", "corepin-int8"))
             measure(server, replace(load, rate=None), WARM_UP_SECONDS[load.model.mixed_lengths])
             cell |= {"wire": load.wire, "settings": entrant.settings, "offered_rate": load.rate}
             if name.startswith("corepin"):
-                sessions = json.loads(http(server.place.http_port, "/v2/corepin/sessions")[2])
-                cell["settings"] = f"{sessions[0]['backend']} {entrant.settings}".strip()
+                cell["settings"] = f"{_sessions(server)[0]['backend']} {entrant.settings}".strip()
         yield time_for
+
+
+def _sessions(server: Server) -> list[dict[str, Any]]:
+    return json.loads(http(server.place.http_port, "/v2/corepin/sessions")[2])
 
 
 @contextmanager

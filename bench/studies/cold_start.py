@@ -1,5 +1,5 @@
 """Seconds from the command to a ready server, or to an open `Session` in a new interpreter. The first start probes
-the model and races the backends; later ones find the verdict in the cache."""
+the model, and in the library also races the backends; later ones find the plan in the cache."""
 
 import subprocess
 import sys

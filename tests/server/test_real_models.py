@@ -65,7 +65,7 @@ def test_a_token_id_out_of_range_or_too_long_a_text_is_the_callers_error(daemon)
 
 
 def test_the_race_shows_why_a_backend_won(daemon):
-    wait_until(lambda: "not finished" not in daemon.session(MINILM)["why"], timeout=200)
+    wait_until(lambda: daemon.session(MINILM)["settled"], timeout=200)
     row = daemon.session(MINILM)
     race = {trial["backend"]: trial for trial in row["race"]}
     assert {"onnxruntime/cpu", "openvino/cpu", "mnn/cpu"} <= race.keys()

@@ -175,6 +175,7 @@ class Soak:
     def _take_reading(self):
         """With the same processes each time: every model on its primary, and a backup loaded for each that has one."""
         daemon = self._daemon
+        wait_until(lambda: all(row.get("settled") for row in daemon.sessions()), timeout=200)
         if self._frontends > 1:
             daemon.front_ends(self._frontends)
             # Each front end starts its own helper, when a large JSON body first reaches it.

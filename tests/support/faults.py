@@ -1,6 +1,7 @@
 """Models that real engines get wrong, an installation of OpenVINO that breaks on demand, and lack of descriptors."""
 
 import inspect
+import os
 import resource
 from contextlib import contextmanager
 from pathlib import Path
@@ -120,6 +121,10 @@ class FaultyOpenVino:
             module.write(
                 "Request = openvino._pyopenvino.InferRequest\nRequest.infer = failing_on_short(Request.infer)\n"
             )
+
+    @property
+    def environment(self):
+        return {"PYTHONPATH": os.pathsep.join(filter(None, [str(self.folder), os.environ.get("PYTHONPATH")]))}
 
     def start(self, fault):
         (self.folder / fault).touch()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import os
-import sys
 import sysconfig
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,7 @@ from corepin.cpu import cpu_identity
 from corepin.engines import Backend, engine_names, get_engine
 from corepin.errors import CorepinError
 from corepin.process import TimedOutError, call_isolated
-from corepin.schedule import EngineName, ForwardType, ScheduleConfig
+from corepin.schedule import EngineName, ForwardType
 
 NO_ANSWER = "its engine did not say in time whether it has the device"
 _DEVICE_FILES = ("/dev/dri/render*", "/dev/nvidia[0-9]*", "/dev/accel/*")
@@ -36,15 +35,6 @@ def machine_identity() -> object:
         [sorted(glob.glob(pattern)) for pattern in _DEVICE_FILES],
         [os.environ.get(name) for name in _DEVICE_VARIABLES],
     )
-
-
-def may_use_a_device(schedule: ScheduleConfig) -> bool:
-    """Whether any of it could run elsewhere than on the CPU. Only then does `mode` mean something."""
-    types = {schedule.type, schedule.backup_type, *(delegate.type for delegate in schedule.delegates)}
-    open_types = {ForwardType.AUTO, ForwardType.ALL}
-    if types - {ForwardType.CPU, ForwardType.NONE, *open_types} or schedule.runs_user_code:
-        return True
-    return bool(types & open_types) and (sys.platform != "linux" or any(map(glob.glob, _DEVICE_FILES)))
 
 
 def all_backends() -> list[Backend]:

@@ -8,7 +8,7 @@ from corepin.cache import Cache, Record, digest_files
 from corepin.engines import LoadOptions, get_engine
 from corepin.errors import BackendUnavailableError, ConfigError
 from corepin.model import ModelFile
-from corepin.planning.devices import machine_identity, may_use_a_device
+from corepin.planning.devices import machine_identity
 from corepin.planning.plan import Plan
 from corepin.planning.probe import Depth, probe_model
 from corepin.planning.race import UNFINISHED, Race, is_open
@@ -130,10 +130,9 @@ def _cache_key(model: ModelFile, schedule: ScheduleConfig, settings: ModelSettin
         samples_digest = samples and digest_files([samples])
     except OSError as error:
         raise ConfigError(f"cannot read the samples in {samples}: {error.strerror}") from None
-    mode = schedule.mode if may_use_a_device(schedule) else 0
     return (
         model.digest,
-        schedule.with_changes(num_threads=None, lanes=None, cpu_bind_mode=None, reserved_cores=0, mode=mode),
+        schedule.with_changes(num_threads=None, lanes=None, cpu_bind_mode=None, reserved_cores=0),
         settings.batching,
         settings.verification.tolerance,
         samples_digest,

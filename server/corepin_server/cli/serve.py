@@ -57,7 +57,8 @@ def serve(
         bool, _flag("no-request-overrides", "Let requests choose only among named schedules.", "Models")
     ] = False,
     override_idle_secs: Annotated[
-        float, _flag("override-idle-secs", "Close a session made by overrides after this long unused.", "Models", min=0)
+        float,
+        _flag("override-idle-secs", "Close an idle backup, or an override's session, after this.", "Models", min=0),
     ] = 300.0,
     host: Annotated[str, _flag("host", "The address to listen on; 0.0.0.0 for all.", "Network")] = "127.0.0.1",
     http_port: Annotated[int, _port("http", "REST")] = 8000,

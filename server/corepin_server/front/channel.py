@@ -88,7 +88,7 @@ class Channel(Generic[T]):
         self.free: list[int] = []
         self.totals: Sequence[float] = ()
         self.roster: bytes | mmap.mmap = b"\1"
-        self._seat = 0
+        self._badge = 0
         self._pid, self._outbox, self._loop = link.pid, _Outbox(link.requests), asyncio.get_running_loop()
         self._batches = [0] * (link.lanes + min(link.lanes, SPARE_SLOTS))
         """The number of each slot's latest batch."""
@@ -114,7 +114,7 @@ class Channel(Generic[T]):
                 # The roster only makes batches better, so a front end that is short of descriptors does without.
                 with suppress(OSError):
                     if descriptors and self.lanes > 1:
-                        self.roster, self._seat = mmap.mmap(descriptors[0], 0, prot=mmap.PROT_READ), numbers[2]
+                        self.roster, self._badge = mmap.mmap(descriptors[0], 0, prot=mmap.PROT_READ), numbers[2]
                 close_all(descriptors)
                 if numbers:
                     self._loop.add_reader(self._replies.fileno(), on_readable, *args)
@@ -168,8 +168,8 @@ class Channel(Generic[T]):
         return tickets, started, self._heard, results
 
     def lanes_of_others(self) -> bytes:
-        """For each lane that is working for another front end, that one's seat."""
-        return self.roster[1:].translate(None, bytes((0, self._seat)))
+        """For each lane that is working for another front end, that one's badge."""
+        return self.roster[1:].translate(None, bytes((0, self._badge)))
 
     def withdraw(self, ticket: T) -> None:
         for slot, tickets in self.in_flight.items():

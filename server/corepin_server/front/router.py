@@ -24,6 +24,7 @@ from corepin_server.telemetry.stats import UNKNOWN_MODEL, ModelLabels, ModelStat
 _KEEP_STATS_SECONDS = 300.0
 _LONGEST_TIMEOUT_SECONDS = 86400.0
 _ALL_QUEUES_TO_ONE = 4
+_MOST_ALIASES = 1024
 
 
 class Route:
@@ -45,6 +46,8 @@ class Router:
         self._routes: dict[tuple[str, str], Route] = {}
         """By name and version; the empty version is the latest."""
         self._admissions: dict[SessionKey, Admission] = {}
+        self._aliases: dict[SessionKey, Admission] = {}
+        """Keys for which the supervisor gave a session that is already open under another."""
         self._draining: set[Admission] = set()
         self._stats = {UNKNOWN_MODEL: ModelStats()}
         self._spare = Spare(_ALL_QUEUES_TO_ONE * options.max_queue_bytes)
@@ -130,6 +133,8 @@ class Router:
 
     def _admission(self, route: Route, schedule: ScheduleConfig) -> Admission:
         key = SessionKey(route.generation.id, schedule)
+        if key in self._aliases:
+            return self._aliases[key]
         if key not in self._admissions:
             triton = route.generation.source.triton
             admission = Admission(route.name, triton.max_batch_size if triton else 0, self.options, self._spare)
@@ -140,6 +145,8 @@ class Router:
     async def _open(self, key: SessionKey, route: Route, admission: Admission) -> SessionInfo:
         try:
             session = await self.control.open_session(key)
+            if self._join_twin(key, admission, session):
+                return session
             scheduler = Scheduler(route.name, session, self.control, route.stats, self.options.run_timeout)
             admission.open(scheduler)
         except SessionGoneError:
@@ -153,6 +160,17 @@ class Router:
             raise error from None
         spawn(self._reroute_stranded(admission, scheduler))
         return session
+
+    def _join_twin(self, key: SessionKey, admission: Admission, session: SessionInfo) -> bool:
+        """Schedules that run alike share a session, which must have one queue, however many a client makes up."""
+        for twin in self._admissions.values():
+            if twin.scheduler and twin.scheduler.session.id == session.id:
+                if len(self._aliases) >= _MOST_ALIASES:
+                    self._aliases.clear()
+                self._aliases[key] = twin
+                self._reroute(admission, admission.take_early())
+                return True
+        return False
 
     async def _reroute_stranded(self, admission: Admission, scheduler: Scheduler) -> None:
         while (stranded := await scheduler.stranded.get()) is not None:
@@ -170,6 +188,7 @@ class Router:
     def _forget(self, admission: Admission) -> None:
         """The next request for its session opens it afresh."""
         self._admissions = {key: each for key, each in self._admissions.items() if each is not admission}
+        self._aliases = {key: each for key, each in self._aliases.items() if each is not admission}
         for route in self._routes.values():
             if route.default is admission:
                 route.default = None

@@ -23,8 +23,8 @@ _FOR_WORKERS = ("corepin_server.worker.main", "corepin.engines.onnxruntime", "on
 _FOR_PLANNING = (
     *_FOR_WORKERS,
     *(f"corepin.engines.{adapter}" for adapter in ("openvino", "mnn", "mindspore")),
-    *("corepin.planning.planner", "corepin.graph.eligibility", "corepin.graph.rows"),
-    "corepin_server.supervisor.snapshot",
+    *("corepin.planning.planner", "corepin.graph.eligibility", "corepin.graph.rows", "corepin.graph.tokens"),
+    "corepin_server.supervisor.copies",
 )
 _CHECK_SECONDS = 1.0
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"

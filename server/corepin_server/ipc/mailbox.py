@@ -7,7 +7,7 @@ A region still holds its last message, and the kernel drops a descriptor that th
 message starts with the number of its batch, and is read only if its notice names the same one.
 
 A worker also shares a roster with all its front ends. Its first byte counts them, and each further one belongs to a
-lane and holds the seat of the front end that the lane works for, or 0. Only the worker writes it, so a front end that
+lane and holds the badge of the front end that the lane works for, or 0. Only the worker writes it, so a front end that
 dies or stops leaves nothing behind in it.
 """
 
@@ -35,7 +35,7 @@ SPARE_SLOTS = 2
 """For batches that wait at the worker, so that a lane need not wait for its front end."""
 HELLO = 2**32
 """In place of a slot: a front end introduces itself, with its reply socket and its memory.
-The answer gives its seat, with the roster."""
+The answer gives its badge, with the roster."""
 
 _REGION = 32 * 2**20
 _KEPT_BYTES = 4 * 2**20

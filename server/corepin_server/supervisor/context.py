@@ -19,8 +19,7 @@ from corepin.process import TimedOutError
 from corepin.schedule import ForwardType
 from corepin_server.errors import UnavailableError, UndeliveredError
 from corepin_server.ipc.contract import Activity, FrontEnd
-from corepin_server.ipc.fork_server import Child
-from corepin_server.ipc.forks import Forks
+from corepin_server.ipc.forks import Fork, Forks
 from corepin_server.options import ServeOptions
 from corepin_server.supervisor.watchdog import Watchdog
 from corepin_server.telemetry.stats import ModelLabels
@@ -83,7 +82,7 @@ class Context:
         self.starting = False
         self.other_pids: set[int] = set()
         """Front ends and their helpers."""
-        self.awaited: set[Child] = set()
+        self.awaited: set[Fork] = set()
         """Planners, and workers that are still loading."""
         self.last_awaited = time.monotonic()
         self._devices: set[ForwardType] | None = None
@@ -137,7 +136,7 @@ class Context:
         result: T = await self.report_of(child, timeout)
         return result
 
-    async def report_of(self, child: Child, timeout: float) -> Any:
+    async def report_of(self, child: Fork, timeout: float) -> Any:
         """Ends the child if it gives no report."""
         self.awaited.add(child)
         try:

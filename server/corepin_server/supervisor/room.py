@@ -68,11 +68,11 @@ def expired(tenants: Iterable[Tenant], idle_since: float) -> list[Tenant]:
     return [each for each in tenants if not each.named and not each.busy and each.last_used < idle_since]
 
 
-class LoadSlots:
+class LoadPermits:
     """Bounds the loads that run at once, without letting slow ones shut out quick ones.
 
-    Each kind of work has slots of its own, for small loads and for large. A small load that outlasts its lease goes on
-    without its slot. A large one keeps it, since many of those at once would exhaust memory.
+    Each kind of work has permits of its own, for small loads and for large. A small load that outlasts its lease goes
+    on without its permit. A large one keeps it, since many of those at once would exhaust memory.
     """
 
     def __init__(self, small: int, large: int) -> None:
@@ -82,10 +82,10 @@ class LoadSlots:
     @asynccontextmanager
     async def taken(self, work: Work, memory: int = 0) -> AsyncIterator[None]:
         large = memory >= _LARGE_BYTES
-        slots = (self._large if large else self._small)[work]
-        await slots.acquire()
+        permits = (self._large if large else self._small)[work]
+        await permits.acquire()
         with ExitStack() as held:
-            held.callback(slots.release)
+            held.callback(permits.release)
             if not large:
                 lease = _CODE_LEASE_SECONDS if work == "code" else _LEASE_SECONDS
                 held.callback(asyncio.get_running_loop().call_later(lease, held.close).cancel)

@@ -19,7 +19,7 @@ from corepin_server.errors import OverloadedError, SessionGoneError, WorkerDiedE
 from corepin_server.ipc.contract import Activity, SessionInfo, SessionKey
 from corepin_server.supervisor.context import Context, Failure
 from corepin_server.supervisor.copies import CopyFolder, ModelCopy, copy_model
-from corepin_server.supervisor.room import LoadSlots, Tenant, coldest, crowding, expired, memory_of, simplified
+from corepin_server.supervisor.room import LoadPermits, Tenant, coldest, crowding, expired, memory_of, simplified
 from corepin_server.supervisor.session_host import SessionHost, Stock
 from corepin_server.tasks import spawn
 
@@ -51,8 +51,8 @@ class Sessions:
         self._current: dict[SessionKey, SessionHost] = {}
         self._placements: dict[Hashable, Placement] = {}
         budgeted = context.options.memory_budget is not None
-        slots = min(context.machine.budget, 4)
-        self._slots = LoadSlots(slots, 1 if budgeted else slots)
+        permits = min(context.machine.budget, 4)
+        self._permits = LoadPermits(permits, 1 if budgeted else permits)
         self._room = asyncio.Lock()
         """Held while memory is being found."""
         self._race: _Race | None = None
@@ -177,7 +177,7 @@ class Sessions:
         try:
             host.copy = await self._copy(host.stock)
             needed = host.stock.memory or 2 * host.copy.size + _WORKER_BYTES
-            async with self._slots.taken("code" if host.runs_user_code else "engine", needed):
+            async with self._permits.taken("code" if host.runs_user_code else "engine", needed):
                 async with self._room:
                     await self._make_room(needed)
                     host.expected_memory = needed
@@ -208,7 +208,7 @@ class Sessions:
         source, folder = stock.generation.source, self.folder.place_for(stock.generation.id)
 
         async def make() -> ModelCopy:
-            async with self._slots.taken("copy"):
+            async with self._permits.taken("copy"):
                 return await self._context.run_task(source.name, _COPY_TIMEOUT, copy_model, source.path, folder)
 
         stock.copy = stock.copy or spawn(make())
@@ -286,12 +286,12 @@ class Sessions:
         self._place()
 
     def _place(self) -> None:
-        # A new version takes the seat of the one that it replaces, so reserved cores are not needed twice.
-        seats = {host: (host.source.name, host.name or host.schedule) for host in self.hosts.values() if host.info}
-        demands = {seat: host.demand for host, seat in seats.items()}
+        # A new version takes the cores of the one that it replaces, so reserved cores are not needed twice.
+        claims = {host: (host.source.name, host.name or host.schedule) for host in self.hosts.values() if host.info}
+        demands = {claim: host.demand for host, claim in claims.items()}
         self._placements = place(self._context.machine, demands, self._placements)  # type: ignore[arg-type]
-        for host, seat in seats.items():
-            host.move(self._placements[seat])
+        for host, claim in claims.items():
+            host.move(self._placements[claim])
 
     async def _tenants(self) -> list[Tenant]:
         activity, now = await self._context.activity(), time.monotonic()

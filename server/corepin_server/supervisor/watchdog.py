@@ -8,10 +8,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from corepin.engines import get_engine
-from corepin.running.target import Target
-from corepin.schedule import ForwardType
-from corepin_server.ipc.fork_server import Child
+from corepin_server.ipc.forks import Fork
 
 STOPPED_SECONDS = 2.0
 STALLED_SECONDS = 10.0
@@ -27,14 +24,6 @@ class _Watched:
     cpu_seconds: float = -1.0
     progressed: float = 0.0
     checked: float = 0.0
-
-
-def never_waits(target: Target) -> bool:
-    """Whether all its work shows as its worker's CPU time. Users' code and devices may rightly wait."""
-    if any(delegate.python for delegate in target.delegates):
-        return False
-    backends = [(target.backend.engine, target.backend.type), *((each.engine, each.type) for each in target.delegates)]
-    return all(device is ForwardType.CPU and get_engine(engine).computes_in_thread for engine, device in backends)
 
 
 def diagnose(running: float, stalled: float, stopped: bool, computes: bool, run_timeout: float) -> str | None:

@@ -19,10 +19,9 @@ from corepin.process import TimedOutError, describe_exit
 from corepin.running.target import Target
 from corepin_server.errors import SessionGoneError, UnavailableError, UndeliveredError, WorkerDiedError
 from corepin_server.ipc.contract import WorkerLink, WorkerSpec
-from corepin_server.ipc.fork_server import Child
-from corepin_server.ipc.messages import socket_pair
+from corepin_server.ipc.forks import Fork
+from corepin_server.ipc.parcel import socket_pair
 from corepin_server.supervisor.context import Context, explained
-from corepin_server.supervisor.watchdog import never_waits
 from corepin_server.tasks import spawn
 from corepin_server.telemetry.stats import ModelLabels
 from corepin_server.worker.main import run_worker
@@ -44,7 +43,7 @@ def back_off(failures: int, longest: float) -> float:
 
 @dataclass
 class Worker:
-    child: Child
+    child: Fork
     requests: socket.socket
     lane_threads: list[set[int]]
     placement: Placement
@@ -204,7 +203,7 @@ class WorkerHost:
             raise LoadError(f"{self._target} cannot load the model: {error}") from None
         worker = Worker(child, ours, lane_threads, spec.placement, time.monotonic())
         worker.measure()
-        self._context.watchdog.watch(child, computes=never_waits(self._target))
+        self._context.watchdog.watch(child, computes=self._target.computes_in_thread)
         child.exited.add_done_callback(lambda exited: self._on_exit(worker, exited.result()))
         return worker
 

@@ -20,7 +20,7 @@ Handler = Callable[[list[Any], Sequence[int]], list[Any]]
 """Takes a batch's jobs and their live "withdrawn" flags, and returns one result for each job."""
 Totals = Callable[[], Sequence[float]]
 """Running totals that go out with every reply."""
-_LAST_SEAT = 255
+_LAST_BADGE = 255
 _CALM_RUNS = 3
 """Lanes that are all busy still finish together now and then; that is no lone caller."""
 
@@ -28,7 +28,7 @@ _CALM_RUNS = 3
 class _Guest(NamedTuple):
     mailbox: Mailbox
     reply: socket.socket
-    seat: int
+    badge: int
 
 
 class Inbox:
@@ -59,12 +59,12 @@ class Inbox:
         reply = socket.socket(fileno=reply_descriptor)
         with self._greeting, open(memory, "rb"):
             self._guests = guests = {other: each for other, each in self._guests.items() if not _is_closed(each.reply)}
-            seat = min({*range(1, _LAST_SEAT)} - {each.seat for each in guests.values()}, default=_LAST_SEAT)
+            badge = min({*range(1, _LAST_BADGE)} - {each.badge for each in guests.values()}, default=_LAST_BADGE)
             try:
                 mailbox = Mailbox(memory, partial(write_notice, reply), sender, is_worker=True)
-                guests[sender] = _Guest(mailbox, reply, seat)
-                self._roster[0] = min(len(guests), _LAST_SEAT)
-                write_notice(reply, (sender, HELLO, seat), [self._roster_file])
+                guests[sender] = _Guest(mailbox, reply, badge)
+                self._roster[0] = min(len(guests), _LAST_BADGE)
+                write_notice(reply, (sender, HELLO, badge), [self._roster_file])
             except OSError:
                 reply.close()
 
@@ -85,7 +85,7 @@ class Inbox:
             mailbox.mark_started(slot, 0.0)
             mailbox.send_nothing(slot, batch)
             return
-        self._roster[1 + lane] = guest.seat
+        self._roster[1 + lane] = guest.badge
         results = handler(jobs, mailbox.withdrawn(slot))
         self._roster[1 + lane] = 0
         try:

@@ -91,3 +91,18 @@ async def test_any_exception_while_a_session_opens_is_answered_and_logged_and_th
         await router.session("echo", "")
     assert (type(await request), "KeyError: 'bug'" in caplog.text) == (UnavailableError, True)
     assert await submit(router, 2) == (2, PLAIN)
+
+
+@on_a_loop
+async def test_schedules_that_share_a_session_share_its_queue_and_retire_with_it():
+    supervisor = echoing()
+    router = await supervisor.front_end()
+    for _ in range(2):
+        requests = [submit(router, mode, mode=mode) for mode in range(20)]
+        assert [await each for each in requests] == [(mode, PLAIN) for mode in range(20)]
+    assert (supervisor.opens, supervisor.connects) == (20, 1)
+    last = submit(router, 7, mode=7)
+    assert (await router.activity())[1].pending == 1
+    await router.retire(1)
+    assert (last.done, await router.activity()) == (True, {})
+    assert (await submit(router, 7, mode=7), supervisor.opens) == ((7, PLAIN), 21)

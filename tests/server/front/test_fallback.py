@@ -97,7 +97,7 @@ def paths(root):
 
 @pytest.fixture(scope="module")
 def daemon(root, paths, faulty):
-    with Daemon(root, env={"PYTHONPATH": str(faulty.folder)}) as started:
+    with Daemon(root, env=faulty.environment) as started:
         wait_until(lambda: started.http.get("/v2/health/ready").status_code == 200, timeout=200)
         yield started
 
@@ -201,7 +201,7 @@ def test_a_race_that_a_candidate_holds_up_is_finished_later_and_the_session_move
         return response.json()["parameters"] == {"backend": "openvino/cpu"}
 
     faulty.start("hang")
-    with Daemon(path, env={"PYTHONPATH": str(faulty.folder)}) as daemon:
+    with Daemon(path, env=faulty.environment) as daemon:
         assert not moved()
         faulty.stop("hang")
         wait_until(moved, timeout=200)

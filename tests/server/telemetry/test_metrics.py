@@ -116,7 +116,7 @@ def test_fallbacks_and_restarts_are_counted(daemon):
 
 
 def test_nothing_that_a_client_makes_up_becomes_a_label(daemon):
-    daemon.infer("misused", X, mode=4)
+    daemon.infer("misused", X, backup_type="none")
     before = daemon.metric("corepin_requests_total", model="", version="")
     daemon.post("invented", X)
     daemon.post("misused", X, version=777)
