@@ -8,7 +8,7 @@ from corepin.graph.load import load_graph
 from corepin.graph.tokens import Crossing, Premise, analyze_tokens
 from corepin.model import open_model
 from corepin.planning.batching import prove
-from corepin.running.batch import run_together
+from corepin.running.batch import run_jobs, run_together
 from corepin.settings import Batching
 from corepin.tuning.quantize import quantize
 from tests.runtime.graph.test_rows import CONSTANTS, build
@@ -19,6 +19,14 @@ CONSTANTS.update(
         "nothing": np.float32(-np.inf),
         "lowest": np.finfo(np.float32).min,
         "holey": np.float32([[np.nan] * 4, *np.eye(4)]),
+        "large_holey": np.float32([[np.nan] * 4, *np.ones((2000, 4))]),
+        "unit": np.float32([[0] * 4, *np.ones((8, 4))]),
+        "signs": np.float32([[0] * 64, *[[1, -1] * 32] * 8]),
+        "along_signs": np.float32([[1.5] * 4, [-1.5] * 4] * 32),
+        "ones": np.ones(64, np.float32),
+        "step": np.float32(0.004),
+        "bottom": np.uint8(0),
+        "top": np.uint8(255),
     }
 )
 TEXT = "int64[N,S] ids, int64[N,S] m"
@@ -42,6 +50,10 @@ ADMITTED = {
     "a forward cumulative sum": (None, "y = CumSum(h, i1)"),
     "a masked convolution": (None, "t = Transpose<perm=[0,2,1]>(kept) y = Conv<pads=[1,1]>(t, w2x4x3)"),
     "a causal convolution": (None, "t = Transpose<perm=[0,2,1]>(h) y = Conv<pads=[2,0]>(t, w2x4x3)"),
+    "a masked convolution that pads itself": (
+        None,
+        't = Transpose<perm=[0,2,1]>(kept) y = Conv<auto_pad="SAME_UPPER">(t, w2x4x3)',
+    ),
     "rows and tokens merged": (None, "a = Reshape(h, vm1_4) b = Gemm(a, w4x4) to = Shape(h) y = Reshape(b, to)"),
     "a maximum over minus infinity": (
         None,
@@ -118,6 +130,11 @@ REFUSED = {
         "zeros",
         "t = Transpose<perm=[0,2,1]>(h) y = Conv<pads=[1,1]>(t, w2x4x3)",
     ),
+    "a convolution that pads unmasked positions itself": (
+        "Conv",
+        "zeros",
+        't = Transpose<perm=[0,2,1]>(h) y = Conv<auto_pad="SAME_LOWER">(t, w2x4x3)',
+    ),
     "pooling": ("MaxPool", "not an operator", "y = MaxPool<kernel_shape=[2]>(h)"),
     "a maximum over zeros": ("ReduceMax", "may hold it", "y = ReduceMax<axes=[1]>(kept)"),
     "zero times infinity": ("ReduceSum", "NaN", "r = Reciprocal(kept) a = Mul(r, column) y = ReduceSum(a, v1)"),
@@ -139,6 +156,35 @@ REFUSED = {
         "neither",
         f"once = ReduceSum<keepdims=0>(m32, v1) count = Add(once, once) y = {FUSED}(normal, w4x12, w12, count)",
     ),
+}
+OPPOSED = """k = Neg(q) t = Transpose<perm=[0,2,1]>(k) scores = MatMul(q, t) bias = Where(keys, f0, fm10000)
+    biased = Add(scores, bias) weights = Softmax(biased) y = MatMul(weights, h)"""
+LABEL = "a = Mul(e, column) z = ReduceSum(a, v1) y = Greater(z, fm99)"
+CHANGED = {
+    "a NaN in a large table that is read through a node": "table = Identity(large_holey) e = Gather(table, ids) "
+    + LABEL,
+    "weights that line up with a normalised vector": (
+        "e = Gather(signs, ids) x = LayerNormalization(e, ones) q = MatMul(x, along_signs) " + OPPOSED
+    ),
+    "scores of quantised levels": (
+        "e = Gather(unit, ids) l = QuantizeLinear(e, step, bottom) q = Cast<to=1>(l) " + OPPOSED
+    ),
+    "scores shifted by another zero point": (
+        "e = Gather(unit, ids) l = QuantizeLinear(e, f1, top) x = DequantizeLinear(l, f1, bottom) q = Mul(x, e) "
+        + OPPOSED
+    ),
+    "scores that wrap around": (
+        "e = Gather(unit, ids) x = Neg(e) i = Cast<to=6>(x) l = Cast<to=2>(i) q = Cast<to=1>(l) " + OPPOSED
+    ),
+    "a mask that leaves a weight in 64 bits": """t = Transpose<perm=[0,2,1]>(h) x = MatMul(h, t) scores = Tanh(x)
+        masked = Where(keys, scores, fm200) wide = Cast<to=11>(masked) weights = Softmax(wide) none = Cast<to=11>(f0)
+        some = Greater(weights, none) each = Cast<to=1>(some) y = ReduceSum(each, v2)""",
+    "a mask that overflows 16 bits": WINDOW
+    + """t = Transpose<perm=[0,2,1]>(h) scores = MatMul(h, t) masked = Where(seen, scores, fm1000000000)
+        narrow = Cast<to=10>(masked) wide = Cast<to=1>(narrow) weights = Softmax(wide) e = MatMul(weights, h) """
+    + LABEL,
+    "an infinity that a Clip makes finite": """c = Unsqueeze(on, v2) a = Where(c, h, nothing) b = Clip(a, , f1)
+        finite = Greater(b, nothing) each = Cast<to=1>(finite) y = ReduceSum(each, v1)""",
 }
 
 
@@ -175,6 +221,37 @@ def test_other_graphs_are_refused_and_the_node_is_named(name, loaded):
     assert not proof.holds
     assert proof.reason.startswith(f"{operator} node")
     assert words in proof.reason
+
+
+def assert_answered_as_alone(model, padding, masks):
+    run = masked_graphs.runner_of(model, optimise=False)
+    jobs = [({"ids": np.arange(len(mask))[None] % 8 + 1, "m": np.array([mask])}, ["y"]) for mask in masks]
+    for job, (answer,) in zip(jobs, run_jobs(run, jobs, padding), strict=True) if padding else ():
+        np.testing.assert_allclose(answer, run(*job)[0], rtol=1e-4, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize("name", CHANGED)
+def test_a_graph_that_padding_would_change_answers_as_it_does_alone(name, loaded):
+    model = text_model(CHANGED[name])
+    proof = prove(loaded(model), (), Batching())
+    assert proof.apart
+    assert_answered_as_alone(model, proof.padding, [[1] * 2, [1] * 13])
+
+
+def test_a_window_that_leaves_a_query_only_masked_keys_answers_as_it_does_alone(loaded):
+    body = """k = Unsqueeze(keys, v1) row = Where(k, f0, lowest)
+        at = Cast<to=1>(query) zeros = Mul(at, f0) bias = Add(row, zeros)
+        y = Attention<q_num_heads=2, kv_num_heads=2, left_window_size=1>(h, h, h, bias)"""
+    model = text_model(body, 25)
+    proof = prove(loaded(model), (), Batching())
+    assert_answered_as_alone(model, proof.padding, [[1, 0, 0, 0], [1] * 6])
+    assert "window" in proof.padding_reason
+
+
+def test_the_mask_is_found_among_many_inputs(loaded):
+    inputs = ", ".join(f"int64[N,S] extra{number}" for number in range(40))
+    body = "h = Gather(w9x4, extra0) on = Cast<to=9>(mask) keys = Unsqueeze(on, v1) " + attention()
+    assert analyze_tokens(loaded(build(inputs + ", int64[N,S] mask", body))).premise == Premise("mask")
 
 
 @pytest.mark.parametrize(("fill", "holds"), [("fm10000", False), ("fm1000000000", False), ("lowest", True)])

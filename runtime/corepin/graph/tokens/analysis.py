@@ -31,6 +31,8 @@ from corepin.graph.tokens.scores import Weights
 from corepin.graph.tokens.spans import ANY, FAR, ONE, UNIT, WILD, ZERO, Span, span_of
 
 _USES_LENGTH = "makes a value depend on the padded length"
+_MOST_MASKS = 8
+"""Each input that is tried as the mask costs three walks of the graph."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ def _analyze(model: ir.Model, saved: Sequence[str]) -> TokenProof:
     results = {str(value.name): value for value in (*model.graph.outputs, *(named[name] for name in saved))}
     nodes, weights = _needed(model.graph, list(results.values()), flows), Weights(flows)
     masks = [str(value.name) for value in padded if len(shapes[value]) == 2]
+    masks = sorted(masks, key=lambda name: "mask" not in name.lower())[:_MOST_MASKS]
     demands = ((False, False), (True, False), (True, True))
     furthest = (-1, "")
     # The weakest premise that suffices lets the most requests be padded.
@@ -157,8 +160,7 @@ class _Walk:
                 source = describe(node) if node else "the graph"
                 raise _RefusedError(f"{source} makes {quote(value.name)} in a way that the analysis does not follow")
             content = constant(value)
-            # A weight that is not finite spoils a row's own positions as it does padded ones. Tables are read in full.
-            self.facts[value] = uniform(ANY if content is None else span_of(content))
+            self.facts[value] = uniform(self._weights.whole(value) if content is None else span_of(content))
         return self.facts[value]
 
     def result_axes(self, value: ir.Value) -> tuple[int, ...]:

@@ -44,8 +44,8 @@ from corepin.graph.tokens.spans import (
     point,
 )
 
-_UNDERFLOW = 104
-"""A score this far below the best has a weight of exactly zero in 32 bits."""
+_UNDERFLOW, _DOUBLE_UNDERFLOW = 104, 746
+"""A score this far below the best has a weight of exactly zero, in 32 bits and in 64."""
 _LOWEST = point(-3.4e38)
 _QUERIES, _KEYS = 2, 3
 _OFF_AXIS = "does not get the positions on its own sequence axis"
@@ -181,7 +181,7 @@ def _softmax(step: TokenStep) -> Fact:
     axes = [axis] if step.opset >= 13 else [each for each in range(axis, data.rank) if data.shape[each] != 1]
     if step.node.op_type == "Softmax" and len(axes) == 1 and axes[0] in fact.axes:
         step.crosses(Crossing.SOFTMAX)
-        return _weighted(fact, axes[0])
+        return _weighted(step, fact, axes[0])
     step.keep_off(axes, "normalises")
     if step.node.op_type == "LogSoftmax":
         return fact.mapped(blurred)
@@ -205,11 +205,12 @@ def flattened_scores(node: ir.Node, flows: Mapping[ir.Value, Flow]) -> ir.Value 
 
 def flattened_softmax(step: TokenStep, scores: ir.Value) -> Fact:
     step.crosses(Crossing.SOFTMAX)
-    return _weighted(step.fact_of(scores), len(step.shape) - 1)
+    return _weighted(step, step.fact_of(scores), len(step.shape) - 1)
 
 
-def _weighted(scores: Fact, axis: int) -> Fact:
+def _weighted(step: TokenStep, scores: Fact, axis: int) -> Fact:
     """A padded key has no weight where some own key is certain to score far higher: the first, or the query's own."""
+    gap = _DOUBLE_UNDERFLOW if step.dtype == ir.DataType.DOUBLE else _UNDERFLOW
 
     def floor(where: Where) -> float:
         first = _beside(scores, axis, Place.FIRST, where).low
@@ -219,7 +220,7 @@ def _weighted(scores: Fact, axis: int) -> Fact:
     def span(where: Where) -> Span:
         own, padded = (_beside(scores, axis, place, where) for place in (Place.OWN, Place.PADDED))
         nan = own.nan or padded.nan or math.inf in (own.high, padded.high) or floor(where) == -math.inf
-        hidden = where[axis] is Place.PADDED and floor(where) - padded.high >= _UNDERFLOW
+        hidden = where[axis] is Place.PADDED and floor(where) - padded.high >= gap
         return replace(ZERO if hidden else UNIT, nan=nan)
 
     result = build(scores.axes, span)
@@ -298,7 +299,7 @@ def _convolution(step: TokenStep) -> Fact:
     if len(fact.axes) > 1 or not is_tokens(step.shape[windows[0]]):
         raise MixingError("changes the number of positions, so that a padded row gets windows that it lacks alone")
     # Alone, a window that reaches past the end reads zeros there.
-    if step.attribute("pads")[windows[0] - 2 + step[0].rank - 2]:
+    if step.attribute("auto_pad", "NOTSET") != "NOTSET" or step.attribute("pads")[windows[0] - 2 + step[0].rank - 2]:
         _require_zeros(fact, windows[0])
     step.crosses(Crossing.WINDOW)
     return uniform(blurred(fact.overall, *parameters), fact.axes)
@@ -306,8 +307,9 @@ def _convolution(step: TokenStep) -> Fact:
 
 @rule("Attention", tokens=(0, 1, 2, 3))
 def _attention(step: TokenStep) -> Fact:
-    if any(step.inputs[4:]) or step.attribute("softcap"):
-        raise MixingError("has a cache or caps its scores, which the analysis does not follow")
+    windowed = any(step.attribute(f"{side}_window_size", -1) >= 0 for side in ("left", "right"))
+    if any(step.inputs[4:]) or windowed or step.attribute("softcap"):
+        raise MixingError("has a cache or a window, or caps its scores, which the analysis does not follow")
     biases = []
     if step.optional(3):
         mask, dtype = _bias(step, 3), step.value(3).dtype
@@ -371,7 +373,7 @@ def _attended(step: TokenStep, sources: Sequence[int], biases: Sequence[Fact], h
     strength = min(strength, WEAKEST_MASK) if strength <= WEAKEST_MASK / 2 else strength
     weak = needs_reach(strength) and strength <= WEAKEST_MASK
     scores = assumed_scores(strength, _fused_reach(step, heads) if weak else None)
-    weights = _weighted(bias.mapped(lambda span: compute("Add", [scores, span], None)), _KEYS)
+    weights = _weighted(step, bias.mapped(lambda span: compute("Add", [scores, span], None)), _KEYS)
     step.crosses(Crossing.ATTENTION)
     result = weights.without(_KEYS, lambda where: WILD if _beside(weights, _KEYS, Place.OWN, where).nan else ANY)
     return result.moved(lambda _: step[0].rank - 2)

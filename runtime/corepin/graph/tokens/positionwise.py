@@ -137,7 +137,9 @@ def _clip(step: TokenStep) -> Fact:
     def clipped(span: Span) -> Span:
         for name, bound in (("Max", limit(1, "min")), ("Min", limit(2, "max"))):
             span = compute(name, [span, bound], step.dtype) if bound else span
-        return span
+        # A limit that is left out may be taken as the largest finite number.
+        largest = float((step.dtype or ir.DataType.FLOAT).max)
+        return span if span.is_finite else replace(span, low=min(span.low, largest), high=max(span.high, -largest))
 
     return step.fact(0).mapped(clipped)
 
@@ -304,8 +306,6 @@ def _slice(step: TokenStep) -> Fact:
         elif axis in fact.axes or involves(end, LENGTH):
             if not prefix or not is_tokens(step.shape[axis]):
                 raise MixingError("takes other positions than the first ones" if axis in fact.axes else _BY_LENGTH)
-            if axis not in fact.axes and (table := step.weights.rows(step.value(0), ANY)):
-                fact = uniform(table, fact.axes)
             fact = _spread(fact, tuple({*fact.axes, axis}))
     return fact
 
@@ -374,7 +374,7 @@ def _looked_up(step: TokenStep, data: Fact, indices: Fact, axis: int) -> Fact:
 @rule("GatherBlockQuantized", domain=MICROSOFT, tokens=(1,))
 def _quantized_gather(step: TokenStep) -> Fact:
     axis = step[0].index(step.attribute("gather_axis", 0))
-    return uniform(blurred(step.weights.rows(step.value(2), ANY) or WILD), (each + axis for each in step.fact(1).axes))
+    return uniform(blurred(step.fact(2).overall), (each + axis for each in step.fact(1).axes))
 
 
 @rule("GatherElements", tokens=(0, 1))
@@ -390,7 +390,7 @@ def _gather_nd(step: TokenStep) -> Fact:
     data, indices = step.fact(0), step.fact(1)
     step.keep_off([-1], "reads coordinates", 1)
     if not data.axes and not step.attribute("batch_dims"):
-        return uniform(step.weights.rows(step.value(0), ANY) or data.overall, indices.axes)
+        return uniform(data.overall, indices.axes)
     # Exporters write `mask[arange(N)[:, None], arange(S)]` this way, and the analysis sees a single row.
     pairs = step.value(1).producer()
     if pairs and pairs.op_type == "Concat" and step[1].index(pairs.attributes["axis"].as_int()) == step[1].rank - 1:
@@ -411,7 +411,7 @@ def _one_hot(step: TokenStep) -> Fact:
 def _embedding_normalization(step: TokenStep) -> list[Fact | None]:
     if any(step.fact(index).axes != (1,) for index in step.present if index in (0, 1, 7, 8)):
         raise MixingError("does not get the positions on its own sequence axis")
-    tables = [step.weights.rows(step.value(index), ANY) or WILD for index in step.present if index in (2, 3, 4)]
+    tables = [step.fact(index).overall for index in step.present if index in (2, 3, 4)]
     total = blurred(*tables)
     embedded = normalised(step, step.shape[-1], total, step.fact(5).overall, step.fact(6).overall)
     count = None

@@ -22,10 +22,12 @@ _ANY_SCORE = 1e15
 """Stands for the scores under such a mask, which would have to come close to overflow to matter."""
 _MARGIN = 4
 """For a size that is only estimated."""
+_POWER_STEPS = 12
 _KEEP_SIZE = {
-    *("Cast", "Dropout", "Expand", "Flatten", "Gather", "GatherElements", "Gelu", "Identity", "Neg", "QuantizeLinear"),
-    *("Relu", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+    *("Cast", "Dropout", "Expand", "Flatten", "Gather", "GatherElements", "Gelu", "Identity", "Neg", "Relu"),
+    *("Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
+_READ_ALL_WEIGHTS = {"Attention", "Conv", "FusedGemm", "FusedMatMul", "Gemm", "MatMul", "MatMulNBits"}
 _SCALE_INPUT = {
     "LayerNormalization": 1,
     "RMSNormalization": 1,
@@ -42,7 +44,7 @@ class Reach:
 
     size: float
     normalised: bool = False
-    """If so, `size` is an estimate for a vector that does not line up with the weights. If not, it is a bound."""
+    """If so, `size` is an estimate. If not, it is a bound."""
 
     def __add__(self, other: Reach) -> Reach:
         return Reach(self.size + other.size, self.normalised or other.normalised)
@@ -75,6 +77,13 @@ class Weights:
     def start_over(self, binary_mask: ir.Value | None) -> None:
         self._reaches = {} if binary_mask is None else {binary_mask: Reach(1)}
 
+    def whole(self, value: ir.Value) -> Span:
+        """What a large constant holds. A matrix stays unread, since a NaN in it spoils own positions too."""
+        if all(node.op_type in _READ_ALL_WEIGHTS for node in value.consumers()):
+            return ANY
+        span = self.rows(value, ANY) or WILD
+        return ANY if span.nan and value.dtype is not None and value.dtype.is_integer() else span
+
     def rows(self, table: ir.Value, indices: Span) -> Span | None:
         """What a constant holds at these indices on axis 0. None if it is no constant."""
         tensor = constant_tensor(table)
@@ -103,7 +112,7 @@ class Weights:
         if matrix is None or matrix.ndim != 2:
             inner = None if source is None else self._flows[source].shape[-1]
             return reach * self.reach(weights) * Reach(inner if isinstance(inner, int) else math.inf)
-        return reach * Reach(float(np.linalg.norm(matrix, 2 if reach.normalised else 1, axis=0).max()))
+        return reach * Reach(_gain(matrix) if reach.normalised else float(np.linalg.norm(matrix, 1, axis=0).max()))
 
     def _made(self, node: ir.Node, value: ir.Value) -> Reach:
         name, inputs = node.op_type, [*node.inputs, None, None]
@@ -114,10 +123,14 @@ class Weights:
             return Reach(1, normalised=True)
         if name in ("Cos", "Erf", "Sigmoid", "Sin", "Softmax", "Tanh") or value.dtype == ir.DataType.BOOL:
             return Reach(1)
-        if name == "DequantizeLinear" and not made_by(inputs[0], "QuantizeLinear"):
+        if value.dtype and value.dtype.is_integer() and (name == "QuantizeLinear" or not value.dtype.is_signed()):
+            # Levels say nothing of what was quantised, and an unsigned number wraps around below zero.
+            return Reach(value.dtype.max + 1)
+        if name == "DequantizeLinear":
+            source = made_by(inputs[0], "QuantizeLinear")
+            if source and tuple(source.inputs[1:]) == tuple(node.inputs[1:]):
+                return self.reach(source.inputs[0]) + self.reach(inputs[1]) * Reach(0.5)
             return (self.reach(inputs[0]) + self.reach(inputs[2])) * self.reach(inputs[1])
-        if name == "DequantizeLinear" and (source := made_by(inputs[0], "QuantizeLinear")):
-            return self.reach(inputs[0]) if source.inputs[1] is inputs[1] else _BOUNDLESS
         if name == "RotaryEmbedding":
             cos, sin = inputs[2:4] if node.domain else inputs[1:3]
             return self.reach(inputs[0]) * (self.reach(cos) + self.reach(sin))
@@ -169,6 +182,19 @@ class Weights:
             along[node.attributes.get_int("axis", 1)] = -1
         centred = levels.astype(np.float32) - (0 if zero is None else zero.reshape(along))
         return np.asarray(centred * scale.reshape(along))
+
+
+def _gain(matrix: NDArray[Any]) -> float:
+    """How much a matrix enlarges a normalised vector's elements: in its longest column, or on average over all columns
+    if the vector lines up with them. The second is a bound, so the margin that two factors share is taken off it.
+    """
+    matrix = matrix.astype(np.float32, copy=False)
+    lengths = np.linalg.norm(matrix, axis=0)
+    direction = matrix[:, lengths.argmax()]
+    for _ in range(_POWER_STEPS):
+        image = direction / (np.linalg.norm(direction) or 1) @ matrix
+        direction = matrix @ image
+    return float(max(lengths.max(), np.linalg.norm(image) * math.sqrt(matrix.shape[0] / matrix.shape[1] / _MARGIN)))
 
 
 def made_by(value: ir.Value | None, *operators: str) -> ir.Node | None:

@@ -110,7 +110,9 @@ def _fitted(span: Span, dtype: ir.DataType | None, from_huge: bool) -> Span:
         return _whole(span) if span.is_finite and dtype.min <= span.low and span.high <= dtype.max else ANY
     if span.nan or (from_huge and _BEYOND_ANY_FLOAT32 < span.size < math.inf):
         return WILD
-    low, high = _rounded(span.low, dtype, from_huge, -1), _rounded(span.high, dtype, from_huge, 1)
+    # In 16 bits, the usual masking values overflow too.
+    masks = dtype == ir.DataType.FLOAT16 and -_BEYOND_ANY_FLOAT32 < span.low < -2 * abs(span.high)
+    low, high = _rounded(span.low, dtype, from_huge or masks, -1), _rounded(span.high, dtype, from_huge, 1)
     return Span(low, high) if low <= high else point(low if low == math.inf else high)
 
 

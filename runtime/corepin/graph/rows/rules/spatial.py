@@ -121,7 +121,8 @@ def _window_count(step: Step, axis: int, rank: int, dim: Dim, kernel: Dim) -> Di
     if not isinstance(kernel, int):
         return unknown()
     if not isinstance(dim, int):
-        return dim if stride == 1 and sum(pads) == dilation * (kernel - 1) else unknown()
+        same = (padding.startswith("SAME") and dilation == 1) or sum(pads) == dilation * (kernel - 1)
+        return dim if stride == 1 and same else unknown()
     if padding.startswith("SAME"):
         return -(-dim // stride) if dilation == 1 and not step.attribute("ceil_mode") else unknown()
     room = dim + sum(pads) - dilation * (kernel - 1) - 1
