@@ -74,17 +74,23 @@ def prove(graph: ir.Model, saved: Sequence[str], settings: Batching) -> Proof:
     from corepin.graph.tokens import analyze_tokens
 
     rows = analyze_rows(graph, saved)
-    if not rows.apart:
-        return Proof(False, rows.reason, None, _NOT_APART)
+    unpadded = Proof(True, rows.reason) if rows.apart else Proof(False, rows.reason, None, _NOT_APART)
     if settings.enabled is False or settings.padding or settings.padding is False:
-        return Proof(True, rows.reason)
+        return unpadded
+    # Torch's newer exporter reshapes one input by another's length. Only padding checks that the two are equal.
+    even = rows if rows.apart else analyze_rows(graph, saved, one_length=True)
+    if not even.apart:
+        return unpadded
     tokens = analyze_tokens(graph, saved)
     if not tokens.holds:
-        return Proof(True, rows.reason, None, tokens.reason)
-    padding = Padding(dict.fromkeys(tokens.inputs, 0), {name: axes for name, axes in tokens.outputs.items() if axes})
+        return replace(unpadded, padding_reason=tokens.reason)
+    trimmed = {name: axes for name, axes in tokens.outputs.items() if axes}
+    padding = Padding(
+        dict.fromkeys(tokens.inputs, 0), trimmed, largest=_LARGEST_PADDED_INPUT, one_length=not rows.apart
+    )
     if premise := tokens.premise:
         padding = replace(padding, mask=premise.mask, binary=premise.binary, full=premise.full)
-    return Proof(True, rows.reason, replace(padding, largest=_LARGEST_PADDED_INPUT), tokens.reason)
+    return Proof(True, even.reason, padding, tokens.reason)
 
 
 def unprobed(settings: Batching, reason: str) -> BatchPlan:
@@ -107,6 +113,8 @@ def plan_batching(probe: Probe, settings: Batching, proof: Proof) -> BatchPlan:
     except CorepinError as error:
         return unprobed(settings, f"the probe failed: {error}")
     padding, why = _padding(probe, settings, proof)
+    if not padding and proof.padding and proof.padding.one_length and settings.enabled is not True:
+        return BatchPlan(False, f"rows stay apart only in a model that is padded, and {why}")
     return replace(plan, padding=padding, padding_reason=f"{'on' if padding else 'off'}: {why}")
 
 

@@ -32,13 +32,18 @@ class Padding:
     """The mask must hold only ones: in a sliding window, a masked position may have nothing to attend to."""
     largest: float | None = None
     """Every float input must be smaller than this, and so not NaN."""
+    one_length: bool = False
+    """Rows stay apart only if the padded inputs are equally long, so any other request runs alone."""
 
     def length(self, inputs: Inputs) -> int:
         return int(inputs[next(iter(self.values))].shape[1])
 
+    def is_even(self, inputs: Inputs) -> bool:
+        return len({inputs[name].shape[1] for name in self.values}) == 1
+
     def is_harmless(self, inputs: Inputs) -> bool:
         """Whether this request may be padded."""
-        if {inputs[name].shape[1] for name in self.values} != {self.length(inputs)} or not self.length(inputs):
+        if not self.is_even(inputs) or not self.length(inputs):
             return False
         floats = () if self.largest is None else filter(_is_float, inputs.values())
         if not all(float(np.abs(array).max(initial=0)) < (self.largest or 0) for array in floats):
@@ -81,7 +86,7 @@ def run_jobs(
     try:
         if len(jobs) == 1:
             return [runner(*jobs[0])]
-        if padding is None or _same_length(jobs, padding):
+        if padding is None or _need_no_padding(jobs, padding):
             return list(run_together(runner, jobs, None))
         longest = max(padding.length(inputs) for inputs, _ in jobs)
         if all(padding.is_harmless(inputs) for inputs, _ in jobs):
@@ -127,6 +132,11 @@ def run_together(runner: Runner, jobs: Sequence[Job], padding: Padding | None) -
 
 def _same_length(jobs: Sequence[Job], padding: Padding) -> bool:
     return len({padding.length(inputs) for inputs, _ in jobs}) == 1
+
+
+def _need_no_padding(jobs: Sequence[Job], padding: Padding) -> bool:
+    apart = not padding.one_length or all(padding.is_even(inputs) for inputs, _ in jobs)
+    return apart and _same_length(jobs, padding)
 
 
 def _is_float(array: Array) -> bool:

@@ -303,3 +303,24 @@ def test_no_random_graph_is_admitted_and_changed_by_padding():
     counts = Counter(outcomes.values())
     assert counts["admitted"] > 60
     assert counts["leaks"] > 50
+
+
+def test_a_model_that_reshapes_one_input_by_the_length_of_another_batches_only_equal_lengths(loaded):
+    model = build(
+        TEXT, "n = Shape<start=1>(m) to = Concat<axis=0>(vm1, n) same = Reshape(ids, to) y = CumSum(same, i1)"
+    )
+    padding, run = prove(loaded(model), (), Batching()).padding, masked_graphs.runner_of(model, optimise=False)
+    calls = []
+
+    def counted(inputs, names):
+        calls.append(len(inputs["ids"]))
+        return run(inputs, names)
+
+    def jobs(*lengths):
+        return [({"ids": np.ones((1, ids), np.int64), "m": np.ones((1, m), np.int64)}, ["y"]) for ids, m in lengths]
+
+    assert [y.tolist() for (y,) in run_jobs(counted, jobs((2, 2), (3, 3)), padding)] == [[[1, 2]], [[1, 2, 3]]]
+    assert calls == [2]
+    assert [y.tolist() for (y,) in run_jobs(counted, jobs((4, 2), (4, 2)), padding)] == [[[1, 2], [1, 2]]] * 2
+    assert calls == [2, 1, 1]
+    assert not prove(loaded(model), (), Batching(padding=False)).apart

@@ -161,3 +161,11 @@ def test_declared_padding_that_changes_answers_is_refused(tmp_path, harmful):
     assert batching_of(path, padding={"x": -1e9}).padding.values == {"x": -1e9}
     with pytest.raises(ConfigError, match="changes this model's answers"):
         batching_of(path, padding={"x": harmful})
+
+
+def test_a_model_whose_rows_need_equal_lengths_is_not_batched_once_its_padding_fails(tmp_path):
+    graph = """g (int64[N, L] ids, int64[N, L] mask) => (float[N, L] y) {
+        n = Shape<start=1>(ids) to = Concat<axis=0>(rest, n) same = Reshape(mask, to)
+        hidden = Sub(one, same) far = Mul(hidden, hundred) y = Gather(table, far) }"""
+    path = save(tmp_path / "m.onnx", graph, rest=[-1], one=1, hundred=100, table=np.float32([1, 2]))
+    assert str(batching_of(path)).startswith("off: rows stay apart only in a model that is padded, and the probe")

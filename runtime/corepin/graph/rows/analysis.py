@@ -14,7 +14,7 @@ from corepin.graph.load import constant, constant_tensor, describe, opset_of
 from corepin.graph.rows import rules  # noqa: F401  (importing fills RULES)
 from corepin.graph.rows.flow import MAX_CONTENT, Flow, MixingError, UnknownError, holding
 from corepin.graph.rows.numbering import apply_numbered
-from corepin.graph.rows.sizes import ROWS, Shape, unknown
+from corepin.graph.rows.sizes import ROWS, Shape, Size, unknown
 from corepin.graph.rows.step import RULES, Step
 
 _FIRST_OPSET = 7
@@ -32,15 +32,16 @@ class _OffError(Exception):
     """Carries a complete reason."""
 
 
-def analyze_rows(graph: ir.Model, saved: Sequence[str] = ()) -> RowVerdict:
+def analyze_rows(graph: ir.Model, saved: Sequence[str] = (), one_length: bool = False) -> RowVerdict:
     """Whether joining callers along axis 0 of every input, and splitting every output and saved tensor along axis 0,
     gives each caller what it would get alone.
 
     `graph` comes from `load_graph`. The verdict holds for inputs that are not empty and that have the declared rank
-    and fixed dimensions. Initializers count as constants, even those that are listed as inputs.
+    and fixed dimensions. Initializers count as constants, even those that are listed as inputs. With `one_length`,
+    it holds only for a request whose inputs are equally long on axis 1, where that is free.
     """
     try:
-        _analyze(graph, saved)
+        _analyze(graph, saved, unknown() if one_length else None)
     except _OffError as error:
         return RowVerdict(False, str(error))
     except Exception as error:
@@ -72,11 +73,11 @@ def _declared_flow(value: ir.Value) -> Flow:
     return Flow(tuple(dim if isinstance(dim, int) and dim >= 0 else unknown() for dim in value.shape), declared=True)
 
 
-def _analyze(model: ir.Model, saved: Sequence[str]) -> None:
+def _analyze(model: ir.Model, saved: Sequence[str], length: Size | None) -> None:
     graph, opset = model.graph, opset_of(model)
     if opset < _FIRST_OPSET:
         raise _OffError(f"operator set {opset} is too old to analyse; export the model with {_FIRST_OPSET} or later")
-    inputs = {value: _input_flow(value) for value in graph.inputs if not value.is_initializer()}
+    inputs = {value: _input_flow(value, length) for value in graph.inputs if not value.is_initializer()}
     if not inputs:
         raise _OffError("the model has no inputs")
     walk = _Walk(inputs, opset)
@@ -89,7 +90,7 @@ def _analyze(model: ir.Model, saved: Sequence[str]) -> None:
         _require_rows_first(walk.flow_of(named[name]), f"saved tensor {quote(name)}")
 
 
-def _input_flow(value: ir.Value) -> Flow:
+def _input_flow(value: ir.Value, length: Size | None) -> Flow:
     subject = f"input {quote(value.name)}"
     if not isinstance(value.type, ir.TensorType):
         raise _OffError(f"{subject} is not a tensor")
@@ -101,6 +102,8 @@ def _input_flow(value: ir.Value) -> Flow:
         raise _OffError(f"{subject} is a scalar, so it has no batch axis")
     if isinstance(dims[0], int):
         raise _OffError(f"{subject} has its first dimension fixed at {dims[0]}; export the model with a dynamic one")
+    if length and dims[1:] and isinstance(dims[1], Size):
+        dims[1] = length
     return Flow((ROWS, *dims[1:]), outer=1)
 
 
