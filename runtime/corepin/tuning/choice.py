@@ -181,7 +181,8 @@ def tuned_settings(source: ModelSettings, chosen: Result, original: BatchPlan, t
     if original.enabled:
         batching = replace(batching, max_batch_size=speed.batch)
         # Fixed scales cannot mix rows. But a float's last bit can tip a value to the next step, which fails the probe.
-        batching = batching if tuned.enabled else replace(batching, enabled=True)
+        if not tuned.enabled and not (original.padding and original.padding.one_length):
+            batching = replace(batching, enabled=True)
     # The margin is for another processor's rounding.
     if 2 * chosen.drift > race.tolerance_for(schedule, verification.tolerance):
         verification = replace(verification, tolerance=round_up(2 * chosen.drift))

@@ -9,7 +9,7 @@ from corepin import ScheduleConfig
 from corepin.engines import LoadOptions
 from corepin.errors import CorepinError, LoadError
 from corepin.model import open_model
-from corepin.planning.probe import study_model
+from corepin.planning.probe import Depth, probe_model
 from corepin.running.target import reference_target
 from corepin.schedule import EngineName
 from corepin.settings import Batching
@@ -53,7 +53,10 @@ def write_winner(source, output, chosen):
         models[Weights.INT8] = quantize(models[Weights.ORIGINAL], [{"x": ROWS}], int8, False, False)
     for weights, model in models.items():
         reference = reference_target(model, ScheduleConfig())
-        found.files[weights] = model, study_model(model, reference, version.settings, LoadOptions(), True)
+        found.files[weights] = (
+            model,
+            probe_model(model, reference, version.settings, LoadOptions(), Depth.BATCHING).batching,
+        )
     return tune_folder.write_folder(output, version, found, chosen)
 
 

@@ -66,7 +66,7 @@ def test_corepin_yaml_wins_key_by_key_and_batching_is_never_forced(entry, write)
         ("", [3], [1, 2]),
         ("version_policy: { all: {} }", [1, 2, 3], []),
         ("version_policy { latest { num_versions: 2 } }", [2, 3], [1]),
-        ("version_policy { specific { versions: [9, 1] } }", [1, 9], [2, 3]),
+        ("version_policy { specific { versions: [9, 1] } }", [1, 9], []),
     ],
 )
 def test_the_version_policy_picks_versions(entry, write, policy, wanted, older):

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 FAR = 1e120
 """Stands for no bound on a value that is finite. Ordinary values are taken not to overflow."""
 _BEYOND_ANY_FLOAT32 = 1e60
-_HUGE = 1e18
-"""A masking value is larger, and does overflow in ordinary arithmetic."""
+_HUGE = 2.0**31
+"""A larger value, as most masking values are, can overflow in ordinary arithmetic: its fourth power does."""
 
 
 @dataclass(frozen=True, slots=True)
