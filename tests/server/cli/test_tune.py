@@ -16,7 +16,7 @@ from corepin.settings import Batching
 from corepin.tuning.accuracy import Accuracy
 from corepin.tuning.choice import Limits, Result, Speed, Variant, Weights
 from corepin.tuning.quantize import quantize
-from corepin.tuning.search import Findings
+from corepin.tuning.search import Search
 from corepin_server.cli import tune_folder, tune_report
 from corepin_server.cli.inspect import find_versions
 from corepin_server.cli.tune import tune
@@ -46,7 +46,7 @@ def save_samples(folder, **arrays):
 
 def write_winner(source, output, chosen):
     """Which result wins depends on the clock, so these tests choose it."""
-    version, found = version_in(source), Findings(32, 32, save_samples(source.parent))
+    version, found = version_in(source), Search(32, 32, save_samples(source.parent))
     models = {Weights.ORIGINAL: open_model(version.path)}
     if chosen.variant.weights is Weights.INT8:
         int8 = source.parent / "int8.onnx"
@@ -147,7 +147,7 @@ def test_the_default_folder_is_a_free_name_in_the_working_folder(tmp_path, monke
 
 
 def test_a_p99_limit_that_nothing_meets_names_the_nearest(tmp_path):
-    found = Findings(8, 8, tmp_path, results=[PLAIN, replace(INT8, speed=replace(SPEED, p99_ms=2))])
+    found = Search(8, 8, tmp_path, results=[PLAIN, replace(INT8, speed=replace(SPEED, p99_ms=2))])
     assert tune_report.why_none(found, Limits(p99_ms=1)).endswith("onnxruntime full, which needs --p99-ms 3.2")
 
 
