@@ -24,6 +24,8 @@ class _Watched:
     cpu_seconds: float = -1.0
     progressed: float = 0.0
     checked: float = 0.0
+    resumed: float = 0.0
+    """When the checks last began again after a gap."""
 
 
 def diagnose(running: float, stalled: float, stopped: bool, computes: bool, run_timeout: float) -> str | None:
@@ -55,7 +57,11 @@ class Watchdog:
         except (psutil.Error, OSError):
             return
         now = time.monotonic()
-        if cpu_seconds != watched.cpu_seconds or now - watched.checked > _GAP_SECONDS:
+        if now - watched.checked > _GAP_SECONDS:
+            watched.resumed = watched.progressed = now
+        # The clock goes on while the whole daemon is paused, so only time that we were there to see counts.
+        running = min(running, now - watched.resumed + _GAP_SECONDS)
+        if cpu_seconds != watched.cpu_seconds:
             watched.cpu_seconds, watched.progressed = cpu_seconds, now
         watched.checked = now
         if problem := diagnose(running, now - watched.progressed, stopped, watched.computes, self._run_timeout):

@@ -168,6 +168,23 @@ async def test_a_worker_whose_delegate_may_wait_is_not_hung_for_using_no_cpu(rig
     assert worker.exited.done() is not spared
 
 
+@on_a_loop
+async def test_a_pause_of_the_whole_daemon_does_not_count_towards_the_run_timeout(rig, monkeypatch):
+    async def survives(running):
+        clock.monotonic = lambda: 1000.0 + running
+        await rig.supervisor.check_worker(worker.pid, running)
+        return not worker.exited.done()
+
+    rig.add("m")
+    await rig.start(run_timeout=8)
+    (worker,), clock = rig.started("worker"), SimpleNamespace()
+    busy = SimpleNamespace(cpu_times=lambda: (clock.monotonic(), 0.0), status=lambda: "running")
+    with monkeypatch.context() as patch:
+        patch.setattr(watchdog, "time", clock)
+        patch.setattr(watchdog.psutil, "Process", lambda _: busy)
+        assert [await survives(each) for each in (1, 2, 600, 602, 604, 606)] == [True] * 5 + [False]
+
+
 async def use_backup(rig):
     rig.add("m")
     rig.plan |= {"primaries": (OTHER,), "backup": REFERENCE}
