@@ -124,10 +124,13 @@ class Channel(Generic[T]):
             if not self.free:
                 self.close()
 
-    def send(self, tickets: list[T], jobs: list[Any]) -> None:
-        """Needs a free slot. If this raises UndeliveredError, nothing was sent."""
+    def send(self, tickets: list[T], jobs: list[Any], alone: bool = False) -> None:
+        """Needs a free slot. If this raises UndeliveredError, nothing was sent.
+
+        Batches that are sent `alone` take turns at the worker, whichever front ends they come from.
+        """
         slot = self.free[-1]
-        self._mailbox.clear(slot, len(jobs))
+        self._mailbox.prepare(slot, len(jobs), alone)
         self._batches[slot] = self._sent = self._sent + 1
         try:
             self._mailbox.send(slot, self._sent, jobs)

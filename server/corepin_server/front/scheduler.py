@@ -191,7 +191,7 @@ class Scheduler:
         while line and channel.free and (size := batch_size(line, plan, lanes, channel.in_flight, most)):
             batch = take_batch(line, plan.batching, size)
             try:
-                channel.send(batch, [(request.form.job, request.datas) for request in batch])
+                channel.send(batch, [(request.form.job, request.datas) for request in batch], batch[0].alone)
             except UndeliveredError:
                 self._after_undelivered(outlet, batch, 0.0)
             if most:

@@ -48,7 +48,8 @@ _STARTED = struct.Struct("d")
 _BATCH = struct.Struct("Q")
 _NOTICE_BYTES = 64
 _CONTROL_BYTES = socket.CMSG_SPACE(2 * array("i").itemsize)
-_CLEAR = bytes(_STARTED.size + MOST_JOBS)
+_ALONE = _STARTED.size + MOST_JOBS
+_CLEAR = bytes(_ALONE)
 
 
 def sendable(data: Any) -> Data:
@@ -178,9 +179,13 @@ class Mailbox:
                 for region in (self._in, self._out):
                     self._memory.madvise(mmap.MADV_REMOVE, slot * _SLOT + region + _KEPT_BYTES, _REGION - _KEPT_BYTES)
 
-    def clear(self, slot: int, jobs: int) -> None:
+    def prepare(self, slot: int, jobs: int, alone: bool) -> None:
         size = _STARTED.size + jobs
         self._view[slot * _SLOT : slot * _SLOT + size] = _CLEAR[:size]
+        self._view[slot * _SLOT + _ALONE] = alone
+
+    def is_alone(self, slot: int) -> int:
+        return self._view[slot * _SLOT + _ALONE]
 
     def mark_started(self, slot: int, now: float) -> None:
         _STARTED.pack_into(self._view, slot * _SLOT, now)

@@ -36,6 +36,8 @@ class Inbox:
         self._requests = requests
         self._guests: dict[int, _Guest] = {}
         self._greeting = threading.Lock()
+        self._alone = threading.Lock()
+        """Two front ends retry at the same moment after a death, and both requests would be blamed for the next."""
         self._roster_file = new_memory(1 + lanes)
         self._roster = mmap.mmap(self._roster_file, 0)
 
@@ -49,10 +51,13 @@ class Inbox:
             with suppress(ConnectionError):
                 if numbers[1] == HELLO and len(descriptors) == 2:
                     self._greet(numbers[0], *descriptors)
-                elif guest := self._guests.get(numbers[0]):
-                    self._answer(guest, lane, numbers, descriptors, handler, totals)
-                else:
+                elif (guest := self._guests.get(numbers[0])) is None:
                     close_all(descriptors)
+                elif guest.mailbox.is_alone(numbers[1]):
+                    with self._alone:
+                        self._answer(guest, lane, numbers, descriptors, handler, totals)
+                else:
+                    self._answer(guest, lane, numbers, descriptors, handler, totals)
 
     def _greet(self, sender: int, reply_descriptor: int, memory: int) -> None:
         """A front end that we have no descriptors for sees its reply socket close."""

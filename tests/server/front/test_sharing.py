@@ -84,6 +84,24 @@ async def test_front_ends_see_each_others_lanes_and_one_that_dies_keeps_none():
 
 
 @on_a_loop
+async def test_requests_that_met_a_death_take_turns_even_from_different_front_ends():
+    supervisor = Supervisor(lanes=LANES)
+    supervisor.workers[REFERENCE] = lanes = Lanes()
+    with lanes.serving():
+        routers = await connected(supervisor)
+        lanes.going.clear()
+        requests = [submit(router, value) for value, router in enumerate(routers)]
+        for request in requests[:-1]:
+            request.alone = True
+        channels = [router.find("echo").default.scheduler._primaries[0].channel for router in routers]
+        # The last one is no suspect, and is behind all the others on the worker's socket.
+        await until(lambda: len(lanes.running) >= 2 and channels[-1]._mailbox.started(0))
+        assert sum(bool(channel._mailbox.started(0)) for channel in channels) == 2
+        lanes.going.set()
+        assert await asyncio.gather(*requests) == [(value, PLAIN) for value in range(FRONT_ENDS)]
+
+
+@on_a_loop
 async def test_a_full_socket_holds_up_no_loop_and_loses_no_batch_and_no_hello():
     supervisor = Supervisor(lanes=LANES, batches=False)
     supervisor.on_batch = lambda _, batch: batch.answer()
