@@ -68,7 +68,9 @@ class Quarantine:
     def note_answer(self, request: InferRequest) -> None:
         if len(self._answers) >= _MOST_REMEMBERED:
             self._answers = Counter(dict(self._answers.most_common(_MOST_REMEMBERED // 2)))
-        self._answers.update(set(_traits(request)))
+        self._answers.update(set(traits := _traits(request)))
+        if self._crashes and traits[0] in self._guilty_shapes:
+            self._crashes.pop(_digest(request), None)
         self._answered += 1
 
     def holds(self, request: InferRequest) -> bool:

@@ -1,0 +1,26 @@
+"""Which requests are taken for killers."""
+
+from tests.server.front.rig import Supervisor, on_a_loop, submit, until
+
+
+async def die_under(supervisor):
+    """Returns once the front end has noticed."""
+    connects = supervisor.connects
+    supervisor.worker().die()
+    await until(lambda: supervisor.connects > connects)
+
+
+@on_a_loop
+async def test_inputs_that_are_answered_between_deaths_are_not_refused(monkeypatch):
+    monkeypatch.setattr("corepin_server.front.quarantine._SHORTEST_PAUSE", 0.0)
+    supervisor = Supervisor(retry_safe=False)
+    router = await supervisor.front_end()
+    for _ in range(3):
+        unlucky = submit(router, 1)
+        (await supervisor.worker().take()).start()
+        await die_under(supervisor)
+        assert "retry_safe" in str(await unlucky)
+        again = submit(router, 1)
+        assert not again.done
+        (await supervisor.worker().take()).answer()
+        assert (await again)[0] == 1
