@@ -25,9 +25,11 @@ _CHECK_SECONDS = 1.0
 
 
 class ChannelLostError(Exception):
-    def __init__(self, batches: list[tuple[list[Any], float]]) -> None:
+    def __init__(self, batches: list[tuple[list[Any], float]], shared: bool) -> None:
         self.batches = batches
         """The tickets of each batch that was not answered, with the time that a lane took it, or 0."""
+        self.shared = shared
+        """Whether a lane was working for another front end."""
 
 
 class _Outbox:
@@ -200,8 +202,9 @@ class Channel(Generic[T]):
 
     def _lose(self, at_latest: float) -> ChannelLostError:
         lost = [(tickets, self._mailbox.started(slot) or at_latest) for slot, tickets in self.in_flight.items()]
+        error = ChannelLostError(lost, bool(self.lanes_of_others()))
         self.close()
-        return ChannelLostError(lost)
+        return error
 
     def _watch(self) -> None:
         self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)

@@ -1,8 +1,8 @@
 """Keeps inputs that kill workers from costing other callers much. It has no timer and does no I/O.
 
-A killer is a request that has failed because workers died under it alone. Its content is refused from then on. From the
-second killer, requests that share a trait with one (shape, host or connection) are suspects: they run one at a time,
-and after a death they all wait. A trait of most answered requests marks nobody, as holding those up would cost more.
+A killer is a request that ended unanswered after workers died under it alone. Content is refused from its third death.
+From the second killer, requests that share a trait with one (shape, host or connection) are suspects: they run one at a
+time, and after a death they all wait. A trait of most answered requests marks nobody, as holding those up costs more.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class Quarantine:
         self._crashes[_digest(request)] += request.crashes
         self._guilty.update(traits := _traits(request))
         self._guilty_shapes.add(traits[0])
-        self._died_at = self._clock()
+        self._died_at = self._died_at or self._clock()
 
     def note_death(self, now: float) -> None:
         if not self._has_lapsed():

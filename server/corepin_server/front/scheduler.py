@@ -87,6 +87,7 @@ class Scheduler:
 
     def withdraw(self, request: InferRequest) -> None:
         self._quarantine.held.pop(request, None)
+        self._note_abandoned(request)
         for outlet in self._outlets():
             if request in outlet.line:
                 outlet.line.remove(request)
@@ -247,7 +248,7 @@ class Scheduler:
         try:
             reply = channel.receive()
         except ChannelLostError as lost:
-            self._after_loss(outlet, channel, lost.batches)
+            self._after_loss(outlet, channel, lost)
             return
         if reply is None:
             return
@@ -314,10 +315,8 @@ class Scheduler:
             else:
                 request.fail(UndeliveredError())
 
-    def _after_loss(
-        self, outlet: _Outlet, channel: Channel[InferRequest], batches: list[tuple[list[InferRequest], float]]
-    ) -> None:
-        error, now = WorkerDiedError("its worker died or hung"), monotonic()
+    def _after_loss(self, outlet: _Outlet, channel: Channel[InferRequest], lost: ChannelLostError) -> None:
+        error, now, batches = WorkerDiedError("its worker died or hung"), monotonic(), lost.batches
         if outlet.channel is channel:
             outlet.channel, outlet.lost_at = None, now
             # A worker that ends idle has failed nobody, and may have been stopped on purpose.
@@ -329,10 +328,13 @@ class Scheduler:
             if started and InferRequest.tracer is not None:
                 _note_attempts(outlet, batch, started, now, [error] * len(batch))
             for request in reversed(batch):
-                if request.done:
-                    continue
                 if started:
-                    request.crashes += 2 if request.alone and now - started >= self._run_timeout else 1
+                    hung = now - started >= self._run_timeout
+                    request.crashes += 2 if request.alone and hung else 1
+                    request.blamed = len(batch) == 1 and (hung or (running == 1 and not lost.shared))
+                if request.done:
+                    self._note_abandoned(request)
+                elif started:
                     self._after_crash(request, outlet, error, by_itself=running == 1)
                 else:
                     outlet.line.appendleft(request)
@@ -341,6 +343,12 @@ class Scheduler:
             for line in (self._line, *(each.line for each in self._detours.values())):
                 line.extend([request for request in _take_all(line) if not self._is_set_aside(request)])
         self._dispatch()
+
+    def _note_abandoned(self, request: InferRequest) -> None:
+        """A caller with a deadline seldom waits for the last death, and may well send the same again."""
+        if request.blamed:
+            self._quarantine.note_killer(request)
+            request.blamed, request.crashes = False, 0
 
     def _after_crash(self, request: InferRequest, outlet: _Outlet, error: CorepinError, by_itself: bool) -> None:
         if by_itself and (request.crashes >= MOST_CRASHES or not self._plan.retry_safe):

@@ -71,6 +71,8 @@ class InferRequest:
     attempts: tuple[Attempt, ...] = ()
     """Kept only for a tracer."""
     crashes: int = 0
+    blamed: bool = False
+    """Nothing else can explain the last death that it met."""
     alone: bool = False
     """Suspected of killing a worker, so nothing else runs beside it."""
     done: bool = False
