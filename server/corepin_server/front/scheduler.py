@@ -22,7 +22,7 @@ from corepin_server.errors import (
 from corepin_server.front.batcher import Line, batch_size, own_lanes, slow_share, take_batch
 from corepin_server.front.channel import Channel, ChannelLostError
 from corepin_server.front.quarantine import MOST_CRASHES, Quarantine
-from corepin_server.ipc.contract import Activity, Control, JobResult, SessionInfo
+from corepin_server.ipc.contract import Activity, Control, JobResult, SessionInfo, WorkerLink
 from corepin_server.protocol.request import InferRequest
 from corepin_server.tasks import spawn
 from corepin_server.telemetry.stats import ModelStats
@@ -204,12 +204,9 @@ class Scheduler:
 
     async def _open_channel(self, outlet: _Outlet) -> None:
         can_be_passed = outlet in self._primaries and (len(self._primaries) > 1 or self._has_own_backup)
-        patience = self._loop.call_later(_PATIENCE_SECONDS, self._pass_over, outlet)
-        if not (can_be_passed and outlet.lost_at):
-            patience.cancel()
         try:
             for _ in range(_MOST_HELLOS):
-                channel: Channel[InferRequest] = Channel(await self._control.connect(self.session.id, outlet.target))
+                channel: Channel[InferRequest] = Channel(await self._link(outlet, can_be_passed))
                 if await channel.open(self._control, self._read, outlet, channel):
                     break
             else:
@@ -226,10 +223,17 @@ class Scheduler:
         else:
             outlet.channel, outlet.failure = channel, None
             self._quarantine.note_recovery(outlet.lost_at)
-        finally:
-            patience.cancel()
         outlet.connecting = None
         self._dispatch()
+
+    async def _link(self, outlet: _Outlet, can_be_passed: bool) -> WorkerLink:
+        """Only this wait shows that there is no worker. One that is slow to greet may just be busy."""
+        patience = self._loop.call_later(_PATIENCE_SECONDS, self._pass_over, outlet) if can_be_passed else None
+        try:
+            return await self._control.connect(self.session.id, outlet.target)
+        finally:
+            if patience:
+                patience.cancel()
 
     def _pass_over(self, outlet: _Outlet) -> None:
         outlet.failure = outlet.failure or WorkerDiedError("its worker is being replaced")

@@ -201,6 +201,30 @@ async def test_the_backup_takes_over_from_a_replacement_that_is_slow_to_start(mo
 
 
 @on_a_loop
+async def test_the_backup_also_takes_over_in_a_front_end_that_never_met_the_dead_worker(monkeypatch):
+    monkeypatch.setattr("corepin_server.front.scheduler._PATIENCE_SECONDS", 0.0)
+    rig = Rig(backup=True)
+    rig.going.clear()
+    request = rig.ask(1)
+    assert (await rig.answer(), await request) == ([1], (1, PLAIN))
+
+
+@on_a_loop
+async def test_a_primary_that_is_only_too_busy_to_greet_keeps_its_requests(monkeypatch):
+    monkeypatch.setattr("corepin_server.front.scheduler._PATIENCE_SECONDS", 0.0)
+    rig = Rig(backup=True)
+    request = rig.ask(1)
+    await rig.answer(FAST)
+    await request
+    await rig.kill_idle(FAST)
+    rig.worker(FAST).pause()
+    request = rig.ask(2)
+    await until(lambda: rig.connects >= 2)
+    rig.worker(FAST).resume()
+    assert (await rig.answer(FAST), await request) == ([2], (2, str(FAST)))
+
+
+@on_a_loop
 async def test_a_primary_that_died_at_work_is_found_again_with_no_request_to_prompt_it():
     rig = Rig(backup=True)
     request = rig.ask(1)
