@@ -8,8 +8,6 @@ from functools import lru_cache
 from time import monotonic
 from typing import Any
 
-import grpc
-
 from corepin.datatype import DataType
 from corepin.errors import CorepinError
 from corepin.signature import Shape
@@ -35,11 +33,9 @@ class GrpcInfer(InferRequest):
     protocol = "grpc"
     streamed = False
 
-    def __init__(
-        self, answer: asyncio.Future[bytes | CorepinError], context: grpc.aio.ServicerContext[Any, Any]
-    ) -> None:
+    def __init__(self, answer: asyncio.Future[bytes | CorepinError], caller: str) -> None:
         self.arrived = monotonic()
-        self.answer, self._context = answer, context
+        self.answer, self._caller = answer, caller
 
     def start(self, router: Router, helpers: Helpers, content: bytes) -> None:
         self.size = len(content)
@@ -80,7 +76,7 @@ class GrpcInfer(InferRequest):
             self.answer.set_result(error)
 
     def caller(self) -> str:
-        return str(self._context.peer())
+        return self._caller
 
     async def _decode_slowly(self, router: Router, helpers: Helpers, content: bytes) -> None:
         try:

@@ -87,7 +87,8 @@ class InferenceService:
         return grpc.unary_unary_rpc_method_handler(handle)
 
     def _start(self, content: bytes, context: Context, streamed: bool) -> GrpcInfer:
-        call = GrpcInfer(self._new_future(), context)
+        # Once the call has ended, asking for its peer is a segmentation fault.
+        call = GrpcInfer(self._new_future(), context.peer())
         if call.tracer is not None:
             call.traceparent = dict(_headers(context)).get(b"traceparent", b"").decode()
         if streamed:

@@ -1,9 +1,30 @@
 """Which requests are taken for killers."""
 
+import numpy as np
 import pytest
+import tritonclient.grpc
 
 from corepin_server.errors import DeadlineError
 from tests.server.front.rig import Supervisor, on_a_loop, submit, until
+from tests.support.daemon import Daemon, triton_inputs, wait_until
+from tests.support.models import write
+
+DIES_WHEN_TOLD = """
+    import os, pathlib, time
+    from corepin import TensorSpec
+
+    class Model:
+        inputs = [TensorSpec("x", "INT64", [1])]
+        outputs = [TensorSpec("y", "INT64", [1])]
+
+        def run(self, inputs):
+            if inputs["x"][0] < -1000:
+                (running := pathlib.Path(__file__).with_name("running")).touch()
+                while running.exists():
+                    time.sleep(0.01)
+                os.abort()
+            return {"y": inputs["x"]}
+"""
 
 
 async def die_under(supervisor):
@@ -45,3 +66,14 @@ async def test_a_killer_is_known_though_its_caller_never_waits_for_three_deaths(
         router.refuse(killer, DeadlineError())
         supervisor.going.set()
     assert "not run again" in str(await submit(router, -1, width=7))
+
+
+def test_a_worker_may_die_under_a_grpc_call_that_has_ended(tmp_path):
+    write(tmp_path / "m/model.py", DIES_WHEN_TOLD)
+    with Daemon(tmp_path) as daemon, daemon.grpc_client() as client:
+        call = client.async_infer("m", triton_inputs(tritonclient.grpc, {"x": np.array([-2000])}), lambda **_: None)
+        wait_until((running := tmp_path / "m/running").exists)
+        call.cancel()
+        wait_until(lambda: any(each.labels.get("code") == "CANCELLED" for each in daemon.samples()))
+        running.unlink()
+        assert daemon.infer("m", {"x": np.array([1])})["y"] == 1
