@@ -29,7 +29,7 @@ class Spare:
 class Admission:
     """Counts each request from `submit` until it ends."""
 
-    opening: asyncio.Task[SessionInfo]
+    opening: asyncio.Task[SessionInfo | None]
 
     def __init__(self, model: str, max_rows: int, options: ServeOptions, spare: Spare) -> None:
         self.scheduler: Scheduler | None = None

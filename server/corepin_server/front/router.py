@@ -94,10 +94,8 @@ class Router:
     async def session(self, name: str, version: str) -> SessionInfo:
         """The default session, loaded if need be."""
         while True:
-            try:
-                return await asyncio.shield(self._default(self.find(name, version)).opening)
-            except SessionGoneError:
-                continue
+            if session := await asyncio.shield(self._default(self.find(name, version)).opening):
+                return session
 
     def _locate(self, request: InferRequest) -> Route:
         route = self._routes.get((request.model, request.version))
@@ -142,7 +140,8 @@ class Router:
             self._admissions[key] = admission
         return self._admissions[key]
 
-    async def _open(self, key: SessionKey, route: Route, admission: Admission) -> SessionInfo:
+    async def _open(self, key: SessionKey, route: Route, admission: Admission) -> SessionInfo | None:
+        """None if the session went meanwhile."""
         try:
             session = await self.control.open_session(key)
             if self._join_twin(key, admission, session):
@@ -151,7 +150,7 @@ class Router:
             admission.open(scheduler)
         except SessionGoneError:
             self._reroute(admission, admission.take_early())
-            raise
+            return None
         except Exception as problem:
             self._forget(admission)
             error = visible(problem, f'opening model "{route.name}"')

@@ -106,3 +106,13 @@ async def test_schedules_that_share_a_session_share_its_queue_and_retire_with_it
     await router.retire(1)
     assert (last.done, await router.activity()) == (True, {})
     assert (await submit(router, 7, mode=7), supervisor.opens) == ((7, PLAIN), 21)
+
+
+@on_a_loop
+async def test_a_session_that_goes_as_it_opens_is_no_error():
+    supervisor = echoing()
+    supervisor.faults["open_session"] = [SessionGoneError(), SessionGoneError()]
+    router = await supervisor.front_end()
+    request, opening = submit(router, 1), router.find("echo").default.opening
+    assert (await router.session("echo", ""), await request) == (supervisor.session, (1, PLAIN))
+    assert opening.exception() is None
