@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 from typing import NamedTuple
 
 from corepin.errors import ConfigError, CorepinError, InvalidInputError, LoadError, OutOfMemoryError, RunError
+
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN)
 
 log = logging.getLogger("corepin")
 
@@ -72,8 +75,8 @@ def visible(error: Exception, doing: str) -> CorepinError:
     """What the callers that wait on background work are told when it raises. What nobody foresaw is logged."""
     if isinstance(error, CorepinError):
         return error
-    if isinstance(error, OSError):
-        return OverloadedError(f"{doing} failed: {error.strerror or error}")
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _SHORTAGES):
+        return UndeliveredError()
     log.error("%s failed unexpectedly", doing, exc_info=error)
     return UnavailableError(f"{doing} failed with {type(error).__name__}; the server's log has the details")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import errno
 import logging
 import time
 from collections import Counter
@@ -17,7 +16,7 @@ from corepin.errors import ConfigError, CorepinError, LoadError
 from corepin.planning.devices import NO_ANSWER, all_backends, why_unavailable
 from corepin.process import TimedOutError
 from corepin.schedule import ForwardType
-from corepin_server.errors import UnavailableError, UndeliveredError
+from corepin_server.errors import UnavailableError, visible
 from corepin_server.ipc.contract import Activity, FrontEnd
 from corepin_server.ipc.forks import Fork, Forks
 from corepin_server.options import ServeOptions
@@ -27,19 +26,8 @@ from corepin_server.worker.main import run_task
 
 T = TypeVar("T")
 _DEVICES_TIMEOUT = 90.0
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN)
 
 log = logging.getLogger("corepin")
-
-
-def explained(error: Exception) -> CorepinError:
-    """What callers may be told. Only a bug leaves its traceback in the log."""
-    if isinstance(error, CorepinError):
-        return error
-    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _SHORTAGES):
-        return UndeliveredError()
-    log.error("a background task failed", exc_info=error)
-    return CorepinError(f"internal error ({type(error).__name__}); the server's log has the details")
 
 
 def blames_the_model(error: CorepinError) -> bool:
@@ -58,8 +46,8 @@ class Failure:
     retry_at: float
 
     @staticmethod
-    def after(earlier: Failure | None, error: Exception) -> Failure:
-        count, error = earlier.count + 1 if earlier else 1, explained(error)
+    def after(earlier: Failure | None, error: Exception, doing: str = "loading") -> Failure:
+        count, error = earlier.count + 1 if earlier else 1, visible(error, doing)
         return Failure(error, count, time.monotonic() + retry_seconds(error, count))
 
     @property
@@ -97,7 +85,7 @@ class Context:
             except UnavailableError:
                 return []
             except Exception as error:
-                log.error("a call to a front end failed: %s", explained(error))
+                log.error("a call to a front end failed: %s", visible(error, "a call to a front end"))
                 return []
 
         return [answer for answers in await asyncio.gather(*map(one, self.front_ends)) for answer in answers]
@@ -125,7 +113,9 @@ class Context:
                 try:
                     absent = await self.run_task("", _DEVICES_TIMEOUT, why_unavailable, backends, self.cache)
                 except Exception as error:
-                    log.warning("cannot tell which devices there are, and will ask again: %s", explained(error))
+                    log.warning(
+                        "cannot tell which devices there are, and will ask again: %s", visible(error, "looking")
+                    )
                     return {each.type for each in backends}
                 self._devices = {each.type for each in backends if absent[each] in (None, NO_ANSWER)}
         return self._devices

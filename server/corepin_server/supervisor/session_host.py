@@ -85,7 +85,7 @@ class SessionHost:
         return unsettled and (self.race_failure is None or self.race_failure.is_due)
 
     def put_off_race(self, error: Exception) -> None:
-        earlier, self.race_failure = self.race_failure, Failure.after(self.race_failure, error)
+        earlier, self.race_failure = self.race_failure, Failure.after(self.race_failure, error, "racing")
         if str(earlier) != str(self.race_failure):
             name = self.source.name
             log.warning('the race of model "%s" will be run again: %s', name, self.race_failure, extra={"model": name})

@@ -10,12 +10,12 @@ from typing import Any
 
 from corepin.cpu import throttled_seconds
 from corepin.running.target import Target
-from corepin_server.errors import SessionGoneError
+from corepin_server.errors import SessionGoneError, visible
 from corepin_server.ipc.contract import Activity, FrontEnd, IndexRow, SessionInfo, SessionKey, WorkerLink
 from corepin_server.ipc.parcel import socket_pair
 from corepin_server.options import ControlMode
 from corepin_server.supervisor.catalog import Catalog, RepositoryControl
-from corepin_server.supervisor.context import Context, explained
+from corepin_server.supervisor.context import Context
 from corepin_server.supervisor.lifecycle import Lifecycle
 from corepin_server.supervisor.sessions import Sessions
 from corepin_server.tasks import spawn
@@ -136,7 +136,7 @@ class Supervisor:
                 try:
                     await chore()
                 except Exception as error:
-                    log.error("%s failed, and will be tried again: %s", title, explained(error))
+                    log.error("%s failed, and will be tried again: %s", title, visible(error, title))
 
         self._chores.append(spawn(forever()))
 

@@ -17,11 +17,11 @@ from corepin.cpu import Placement, repin
 from corepin.errors import CorepinError, LoadError
 from corepin.process import TimedOutError, describe_exit
 from corepin.running.target import Target
-from corepin_server.errors import SessionGoneError, UnavailableError, UndeliveredError, WorkerDiedError
+from corepin_server.errors import SessionGoneError, UnavailableError, UndeliveredError, WorkerDiedError, visible
 from corepin_server.ipc.contract import WorkerLink, WorkerSpec
 from corepin_server.ipc.forks import Fork
 from corepin_server.ipc.parcel import socket_pair
-from corepin_server.supervisor.context import Context, explained
+from corepin_server.supervisor.context import Context
 from corepin_server.tasks import spawn
 from corepin_server.telemetry.stats import ModelLabels
 from corepin_server.worker.main import run_worker
@@ -174,7 +174,7 @@ class WorkerHost:
             self.worker = await self._launch()
         except Exception as error:
             self._failed_starts += 1
-            self._problem = explained(error)
+            self._problem = visible(error, "starting a worker")
             self._retry_at = time.monotonic() + back_off(self._failed_starts + 4, _LONGEST_WAIT_AFTER_FAILED_START)
             raise self._problem from None
         finally:
@@ -243,7 +243,7 @@ class WorkerHost:
             finally:
                 old.child.kill()
         except Exception as error:
-            log.error("%s cannot be replaced: %s", self._title, explained(error))
+            log.error("%s cannot be replaced: %s", self._title, visible(error, "starting a worker"))
             await asyncio.sleep(_LONGEST_WAIT_AFTER_FAILED_START)
         finally:
             self._recycling = None
