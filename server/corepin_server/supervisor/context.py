@@ -122,7 +122,7 @@ class Context:
 
     async def run_task(self, model: str, timeout: float, function: Callable[..., T], *args: Any) -> T:
         """`function(*args)` in a child. Its crash raises WorkerDiedError here, and its hang TimedOutError."""
-        child = self.forks.planners.fork(model, run_task, [], self.memory_growth, 0, function, *args, model=model)
+        child = self.forks.planners.fork(model, run_task, [], self.memory_growth, function, *args, model=model)
         result: T = await self.report_of(child, timeout)
         return result
 

@@ -58,10 +58,9 @@ def run_worker(status: socket.socket, requests: socket.socket, spec: WorkerSpec)
     threading.Event().wait()
 
 
-def run_task(status: socket.socket, memory_growth: int, nice: int, function: Callable[..., Any], *args: Any) -> None:
+def run_task(status: socket.socket, memory_growth: int, function: Callable[..., Any], *args: Any) -> None:
     """Reports `function(*args)`, for work that must stay out of the front end, such as making a plan."""
     _prepare()
-    os.nice(nice)
     _cap_memory(memory_growth)
     send_object(status, outcome(function, *args))
 

@@ -94,7 +94,7 @@ def test_the_workers_server_has_not_imported_the_network_libraries():
         forks = Forks()
         try:
             modules = "sorted({'asyncio', 'grpc', 'uvloop'} & __import__('sys').modules.keys())"
-            assert await forks.workers.fork("test", run_task, [], 2**40, 0, eval, modules, {}).report() == []
+            assert await forks.workers.fork("test", run_task, [], 2**40, eval, modules, {}).report() == []
         finally:
             forks.close()
 
