@@ -42,6 +42,7 @@ class WorkerSpec:
     samples: Path | None
     memory_growth: int
     max_response_bytes: int
+    run_timeout: float
 
 
 class SessionKey(NamedTuple):

@@ -242,4 +242,5 @@ class SessionHost:
             samples=self.source.settings.verification.samples if self.info.plan.run_seconds else None,
             memory_growth=context.memory_growth,
             max_response_bytes=min(_LARGEST_RESPONSE, context.machine.memory_limit // 8),
+            run_timeout=context.options.run_timeout,
         )

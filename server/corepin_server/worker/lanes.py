@@ -21,6 +21,7 @@ Handler = Callable[[list[Any], Sequence[int]], list[Any]]
 Totals = Callable[[], Sequence[float]]
 """Running totals that go out with every reply."""
 _LAST_BADGE = 255
+_LONGEST_SLEEP_SECONDS = 86400.0
 _CALM_RUNS = 3
 """Lanes that are all busy still finish together now and then; that is no lone caller."""
 
@@ -38,6 +39,8 @@ class Inbox:
         self._greeting = threading.Lock()
         self._alone = threading.Lock()
         """Two front ends retry at the same moment after a death, and both requests would be blamed for the next."""
+        self._running: list[tuple[_Guest, int] | None] = [None] * lanes
+        """By lane, whose batch it has, and that batch's number."""
         self._roster_file = new_memory(1 + lanes)
         self._roster = mmap.mmap(self._roster_file, 0)
 
@@ -58,6 +61,16 @@ class Inbox:
                         self._answer(guest, lane, numbers, descriptors, handler, totals)
                 else:
                     self._answer(guest, lane, numbers, descriptors, handler, totals)
+
+    def wait_for_orphan(self, seconds: float) -> None:
+        """Returns once a batch has run that long for a front end that has gone, and so cannot report the hang."""
+        earlier: set[tuple[_Guest, int]] = set()
+        while True:
+            time.sleep(min(seconds, _LONGEST_SLEEP_SECONDS))
+            running = set(filter(None, self._running))
+            if any(_is_closed(guest.reply) for guest, _ in running & earlier):
+                return
+            earlier = running
 
     def _greet(self, sender: int, reply_descriptor: int, memory: int) -> None:
         """A front end that we have no descriptors for sees its reply socket close."""
@@ -90,9 +103,9 @@ class Inbox:
             mailbox.mark_started(slot, 0.0)
             mailbox.send_nothing(slot, batch)
             return
-        self._roster[1 + lane] = guest.badge
+        self._roster[1 + lane], self._running[lane] = guest.badge, (guest, batch)
         results = handler(jobs, mailbox.withdrawn(slot))
-        self._roster[1 + lane] = 0
+        self._roster[1 + lane], self._running[lane] = 0, None
         try:
             mailbox.send(slot, batch, (started, time.monotonic(), results, totals()))
         except UndeliveredError:

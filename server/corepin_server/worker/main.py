@@ -40,7 +40,8 @@ def run_worker(status: socket.socket, requests: socket.socket, spec: WorkerSpec)
     """Reports each lane's thread ids once every lane is warm, or else the LoadError."""
     pin_thread(spec.placement.cores)
     _prepare()
-    worker, lane_threads = _Worker(spec, Inbox(requests, len(spec.placement.lanes))), []
+    inbox = Inbox(requests, len(spec.placement.lanes))
+    worker, lane_threads = _Worker(spec, inbox), []
     for index in range(len(spec.placement.lanes)):
         before = thread_ids()
         opened: Future[CorepinError | None] = Future()
@@ -55,7 +56,9 @@ def run_worker(status: socket.socket, requests: socket.socket, spec: WorkerSpec)
     if spec.target.backend.type is ForwardType.CPU:
         _cap_memory(spec.memory_growth)
     send_object(status, lane_threads)
-    threading.Event().wait()
+    inbox.wait_for_orphan(spec.run_timeout)
+    logging.error("a batch whose front end has gone has run for longer than --run-timeout")
+    os._exit(1)
 
 
 def run_task(status: socket.socket, memory_growth: int, function: Callable[..., Any], *args: Any) -> None:

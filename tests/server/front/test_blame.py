@@ -1,6 +1,10 @@
-"""Which requests are taken for killers."""
+"""Deaths and hangs that outlast their callers, or are not their fault."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc
 
@@ -76,4 +80,18 @@ def test_a_worker_may_die_under_a_grpc_call_that_has_ended(tmp_path):
         call.cancel()
         wait_until(lambda: any(each.labels.get("code") == "CANCELLED" for each in daemon.samples()))
         running.unlink()
+        assert daemon.infer("m", {"x": np.array([1])})["y"] == 1
+
+
+def test_a_batch_that_hangs_is_ended_though_its_front_end_has_died(tmp_path):
+    write(tmp_path / "m/model.py", DIES_WHEN_TOLD)
+    with Daemon(tmp_path, "--frontends", 2, "--run-timeout", 2) as daemon, ThreadPoolExecutor(1) as threads:
+        front_ends, worker = daemon.front_ends(2), daemon.session("m")["pid"]
+        threads.submit(daemon.post, "m", {"x": np.array([-2000])})
+        wait_until((tmp_path / "m/running").exists)
+        for each in front_ends:
+            each.kill()
+        wait_until(lambda: not psutil.pid_exists(worker))
+        health = daemon.metrics_url.replace("/metrics", "/v2/health/ready")
+        wait_until(lambda: httpx.get(health, trust_env=False).is_success)
         assert daemon.infer("m", {"x": np.array([1])})["y"] == 1
