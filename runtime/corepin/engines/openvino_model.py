@@ -53,7 +53,16 @@ def read_graph(model: ModelFile, options: LoadOptions) -> Graph:
     found = len(graph.model.inputs), len(graph.model.outputs)
     if found != (len(graph.signature.inputs), len(graph.signature.outputs)):
         raise LoadError(f"OpenVINO finds {found[0]} inputs and {found[1]} outputs, which is not what the file declares")
+    _bypass_idle_conversions(graph.model)
     return graph
+
+
+def _bypass_idle_conversions(model: Any) -> None:
+    """One that leads from an input to an output makes OpenVINO read freed memory when the input's shape changes."""
+    for node in model.get_ops():
+        if node.get_type_name() == "Convert" and node.get_input_element_type(0) == node.get_output_element_type(0):
+            for reader in node.output(0).get_target_inputs():
+                reader.replace_source_output(node.input_value(0))
 
 
 def _read_onnx(model: ModelFile, options: LoadOptions) -> Graph:

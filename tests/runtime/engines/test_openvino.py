@@ -117,6 +117,13 @@ def test_names_that_openvino_merges_are_kept(tmp_path):
     }
 
 
+def test_an_input_that_is_only_cast_to_its_own_type_survives_changes_of_shape(tmp_path):
+    path = graphs.save(tmp_path / "m.onnx", "g (float[N, K] x) => (float[N, K] y) { y = Cast<to=1>(x) }")
+    run = load("openvino", path).open_lane()
+    for shape in [(2, 5), (2, 5), (1, 1), (300, 70), (2, 5)]:
+        np.testing.assert_array_equal(run({"x": random(*shape)}, ["y"])[0], random(*shape))
+
+
 @pytest.mark.parametrize(("dims", "shape"), [("", ()), ("[N, 3]", (0, 3))])
 @pytest.mark.parametrize(("kind", "dtype"), [("float", "float32"), ("bfloat16", "bfloat16"), ("int64", "int64")])
 def test_scalars_and_empty_tensors(tmp_path, dims, shape, kind, dtype):
