@@ -12,6 +12,7 @@ from corepin.cache import Cache
 from corepin.engines.child import Child
 from corepin.engines.mnn_graph import read_graph
 from corepin.engines.mnn_library import import_extension
+from corepin.engines.onnx_defaults import spell_out_defaults
 from corepin.errors import LoadError, summarize
 from corepin.graph.onnx_file import edited_copy
 from corepin.model_file import ModelFile, read_onnx
@@ -28,9 +29,7 @@ _LINES_SHOWN = 4
 def converted(model: ModelFile, version: str | None, cache: Cache) -> Path:
     def build(folder: Path) -> None:
         proto = read_onnx(model.path)
-        if any(node.op_type == "Round" for node in proto.graph.node):
-            raise LoadError("MNN cannot run Round: it rounds halves away from zero, and ONNX to the even number")
-        edited = _mend_casts_to_bool(proto.graph) | _shield_inner_outputs(proto.graph)
+        edited = spell_out_defaults(proto) | _shield_inner_outputs(proto.graph)
         source = edited_copy(model, "for MNN", lambda: proto, cache) if edited else model
         child = Child(
             [sys.executable, "-P", "-m", __name__, str(source.path.absolute()), str(folder.absolute() / _FILE)]
@@ -43,27 +42,6 @@ def converted(model: ModelFile, version: str | None, cache: Cache) -> Path:
         read_graph(folder / _FILE)
 
     return cache.entry("mnn", (model.digest, version, _FLAGS), build) / _FILE
-
-
-def _mend_casts_to_bool(graph: onnx.GraphProto) -> bool:
-    """MNN's BOOL is an INT32, so 0.5 would be cut to false: cast its sign instead. Says whether there was one."""
-    from onnx import TensorProto, helper
-
-    casts = [
-        index
-        for index, node in enumerate(graph.node)
-        if node.op_type == "Cast" and any(each.name == "to" and each.i == TensorProto.BOOL for each in node.attribute)
-    ]
-    for index in reversed(casts):
-        cast = graph.node[index]
-        source = cast.input[0]
-        number, size, sign = (f"{cast.output[0]}/corepin:{step}" for step in ("float", "abs", "sign"))
-        cast.input[0] = sign
-        # Without the Abs, true would be -1, which MNN's logical operators do not expect.
-        graph.node.insert(index, helper.make_node("Sign", [size], [sign]))
-        graph.node.insert(index, helper.make_node("Abs", [number], [size]))
-        graph.node.insert(index, helper.make_node("Cast", [source], [number], to=TensorProto.FLOAT))
-    return bool(casts)
 
 
 def _shield_inner_outputs(graph: onnx.GraphProto) -> bool:

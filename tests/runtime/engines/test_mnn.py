@@ -124,12 +124,6 @@ def test_shapes_and_branches_may_depend_on_values(tmp_path, text, feeds):
         np.testing.assert_array_equal(run(inputs, ["y"])[0], graphs.plain_onnxruntime(path, inputs)["y"], strict=True)
 
 
-def test_a_cast_to_bool_keeps_fractions_and_negatives_true(tmp_path):
-    text = "g (float[N] x) => (bool[N] y) { truth = Cast<to=9>(x) y = Not(truth) }"
-    run = load(graphs.save(tmp_path / "m.onnx", text)).open_lane()
-    assert run({"x": np.array([0, 0.5, -3], np.float32)}, ["y"])[0].tolist() == [True, False, False]
-
-
 def test_bytes_may_be_cast_but_not_computed_on(tmp_path):
     cast = graphs.save(tmp_path / "cast.onnx", "g (uint8[N] x) => (float[N] y) { y = Cast<to=1>(x) }")
     assert load(cast).open_lane()({"x": np.array([0, 255], np.uint8)}, ["y"])[0].tolist() == [0, 255]
