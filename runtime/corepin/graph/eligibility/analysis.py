@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Container, Sequence
-from functools import cache
 
-import onnx
 import onnx_ir as ir
 
+from corepin.graph.eligibility.entries import entry_of, variants_of
 from corepin.graph.eligibility.facts import (
     ABSENT,
     MOVES,
+    NORMALISE,
     PRODUCTS,
     SMALLEST_DIVISOR,
     Fact,
@@ -23,7 +23,7 @@ from corepin.graph.eligibility.facts import (
     scalar,
     words,
 )
-from corepin.graph.eligibility.masks import Masks, hiding_branch
+from corepin.graph.eligibility.masks import Masks, hiding_branch, hiding_condition
 from corepin.graph.eligibility.shapes import Shapes
 from corepin.graph.load import constant, constant_tensor, describe, read_by
 from corepin.graph.rows.analysis import opset_of
@@ -35,50 +35,28 @@ _BYTE_TYPES = (ir.DataType.INT8, ir.DataType.UINT8)
 _FIRST_OPSET = 7
 _MOST_GROWTH = 4
 """The guard's largest float, to this power, still fits float32."""
-_FREE_ATTRIBUTES = words(
-    """alpha axes axis beta blocksize dilations epsilon group hidden_size keepdims kernel_shape max min momentum
-    num_outputs output_padding pads perm split start end strides to transA transB value"""
-)
-"""An entry is tested over these. Any other attribute that differs from its default makes an entry of its own."""
+_DAMPING_EPSILON = 9e-6
+"""With the usual 1e-5, a normalisation magnifies nothing more than about 300 times."""
 _ON_SIZES = MOVES | words("Cast ConstantOfShape Add Sub Mul Div Equal Where")
-_ON_BOOLEANS = MOVES | words("Cast Not Where IsNaN")
+_ON_BOOLEANS = MOVES | words("Cast Not Where IsNaN Attention")
+_BETWEEN_QUANTISED = words("Add AveragePool Concat Flatten GlobalAveragePool MaxPool Relu")
 _SEVERAL_OUTPUTS = words("Split LSTM GRU SkipLayerNormalization")
-_APPROXIMATED = words("Sigmoid Tanh Erf Softmax Softplus Elu Mish Gelu FastGelu BiasGelu QuickGelu LSTM GRU")
+_APPROXIMATED = words("Sigmoid Tanh Erf Softmax LogSoftmax Elu Mish Gelu FastGelu BiasGelu QuickGelu LSTM GRU")
 """Engines agree on these only to about 1e-7, however small the result."""
 _KEEP_ERRORS_SMALL = (
     _APPROXIMATED
     | PRODUCTS
     | _ON_BOOLEANS
     | words(
-        """Abs Add AveragePool BatchNormalization Clip DepthToSpace DequantizeLinear GlobalAveragePool GlobalMaxPool
-    HardSigmoid HardSwish LeakyRelu Max MaxPool Min Mul Neg Pad PRelu QuantizeLinear ReduceMax ReduceMean ReduceMin
-    ReduceSum Relu Resize Sub Sum"""
+        """Abs Add AveragePool BatchNormalization Clip DepthToSpace DequantizeLinear Dropout GlobalAveragePool
+    GlobalMaxPool HardSigmoid HardSwish LeakyRelu Max MaxPool Min Mul Neg Pad PRelu QuantizeLinear ReduceMax ReduceMean
+    ReduceMin ReduceSum Relu Resize Sub Sum"""
     )
 )
 
 
 class _RefusalError(Exception):
     """The text continues a sentence whose subject is the node."""
-
-
-def entry_of(node: ir.Node, opset: int) -> str:
-    """The node's name on an engine's list, such as `Conv`, `MaxPool:ceil_mode=1` or `com.microsoft.BiasGelu`."""
-    defaults = {} if node.domain else _defaults(node.op_type, opset)
-    options = sorted(
-        f":{name}={attribute.value}".replace(" ", "")
-        for name, attribute in node.attributes.items()
-        if name not in _FREE_ATTRIBUTES
-        and attribute.type != ir.AttributeType.GRAPH
-        and attribute.value != defaults.get(name)
-    )
-    return f"{node.domain}.{node.op_type}".lstrip(".") + "".join(options)
-
-
-@cache
-def _defaults(op_type: str, opset: int) -> dict[str, object]:
-    attributes = onnx.defs.get_schema(op_type, opset).attributes if onnx.defs.has(op_type, opset) else {}
-    given = (each.default_value for each in attributes.values() if each.default_value.name)
-    return {each.name: ir.serde.deserialize_attribute(each).value for each in given}
 
 
 class Eligibility:
@@ -95,6 +73,7 @@ class Eligibility:
         self._graph, self._opset, self._shapes, self._masks = model.graph, opset_of(model), shapes, Masks(shapes)
         self._entries, self._served = entries, served
         self._all_nodes = set(model.graph.all_nodes())
+        self._is_quantised = any(node.op_type == "QuantizeLinear" for node in model.graph)
         self._constants: dict[ir.Value, Fact] = {}
         barred = {node: "is replaced by a kernel" for node in model.graph if node in replaced}
         self._decide(barred)
@@ -133,8 +112,7 @@ class Eligibility:
             # Terms of both signs cancel, so such a sum is no more exact on the reference.
             cancels = node.op_type in PRODUCTS and not all(self._fact(value).sign for value in node.inputs)
             for position, value in enumerate(() if cancels or node.op_type == "Shape" else read_by(node)):
-                harmless = node.op_type in _KEEP_ERRORS_SMALL or (node.op_type, position) == ("Div", 0)
-                if (culprit := later if harmless else node) is not None:
+                if (culprit := later if _keeps_errors_small(node, position) else node) is not None:
                     magnifiers[value] = culprit
         return barred
 
@@ -155,7 +133,11 @@ class Eligibility:
         facts = list(map(self._fact, node.inputs))
         self._check_parameters(node, facts)
         self._check_values(node, facts)
+        if any(_is_dequantised(value) and not fact.steady for value, fact in zip(node.inputs, facts, strict=True)):
+            _require(_is_quantised_layer(node), "reads a dequantised tensor, and is not a plain quantised layer")
         _require(self._shapes.fit(node), "has shapes that cannot be shown to fit")
+        for variant in variants_of(node, facts, self._shapes):
+            _require(variant in self._entries, f"is not on the engine's list as {variant}")
         return fact_of_result(node, facts)
 
     def _check_types(self, node: ir.Node) -> None:
@@ -188,7 +170,7 @@ class Eligibility:
             is_weight = constant_tensor(given) is not None and given.dtype in (*_BYTE_TYPES, ir.DataType.INT32)
             return made.dtype == _FLOAT and (is_weight or (given in self._facts and given.dtype in _BYTE_TYPES))
         plain = {reader.op_type for reader in made.consumers()} == {"DequantizeLinear"} and made not in self._served
-        divides = self._fact(node.inputs[1]).sign is Sign.POSITIVE
+        divides = self._fact(node.inputs[1]).sign >= Sign.POSITIVE
         return plain and divides and given.dtype == _FLOAT and made.dtype in _BYTE_TYPES
 
     def _check_parameters(self, node: ir.Node, facts: Sequence[Fact]) -> None:
@@ -199,9 +181,10 @@ class Eligibility:
             harmless = (name, position) in (("Slice", 1), ("Slice", 2), ("DequantizeLinear", 0), ("Where", hiding))
             passes = name in MOVES and is_data(node, position) and node.outputs[0].dtype in _SIZE_TYPES
             _require(not fact.extreme or harmless or passes, "has a constant that is huge or is not a number")
-        if hiding and (condition := node.inputs[0]) is not None:
+        if (condition := hiding_condition(node)) is not None:
             origin = self._masks.condition_origin(condition)
             _require(origin not in self._facts and constant_tensor(origin) is None, "has a mask that cannot be checked")
+        if hiding:
             only = self._masks.feeds_only_softmax(node.outputs[0], self._all_nodes, self._served)
             _require(only, "gives huge numbers to more than a Softmax")
         match name:
@@ -213,6 +196,15 @@ class Eligibility:
             case "ConstantOfShape":
                 fill = node.attributes.get_tensor("value")
                 _require(fill is None or not fact_of_constant(fill).extreme, "fills with a huge number")
+            case "ReduceMax" | "ReduceMin" | "GlobalMaxPool":
+                # OpenVINO moves a later rounding into these, and then compares in the wrong type.
+                _require(not self._is_quantised, "is in a quantised graph")
+            case "HardSigmoid":
+                _require(node.attributes.get_float("alpha", 1.0), "has no slope")
+            case "Dropout":
+                _require(not any(node.inputs[2:]), "may be in training mode")
+            case "Attention":
+                _require(not any(node.inputs[4:]), "keeps a cache")
             case "LSTM" | "GRU":
                 _require(not any((*node.inputs[4:5], *node.inputs[7:])), "has lengths or peepholes")
             case "Softmax" | "LogSoftmax" if self._opset < 13:
@@ -228,7 +220,7 @@ class Eligibility:
                 exponent = scalar(node.inputs[1])
                 _require(exponent in (2, 3) or (exponent == 0.5 and first.sign), "has an untested exponent")
             case "Reciprocal" | "Div":
-                _require(facts[-1].sign is Sign.POSITIVE, "may divide by zero")
+                _require(facts[-1].sign >= Sign.POSITIVE, "may divide by zero")
                 _require(not on_sizes or (first.growth <= 1 and first.sign), "divides a size that may be rounded")
             case "Mul" if on_sizes:
                 for size in self._shapes.elements(node.outputs[0]) or ():
@@ -238,6 +230,27 @@ class Eligibility:
                 _require(facts[4].sign, "has a negative variance")
         _require(node.attributes.get_float("epsilon", 1.0) >= SMALLEST_DIVISOR, "may divide by zero")
         _require(growth_within(node, facts) <= _MOST_GROWTH, "can overflow")
+
+
+def _is_dequantised(value: ir.Value | None) -> bool:
+    return bool(value and (node := value.producer()) and node.op_type == "DequantizeLinear")
+
+
+def _is_quantised_layer(node: ir.Node) -> bool:
+    """OpenVINO puts off dequantising for as long as it can, and gets that wrong for most other readers."""
+    if node.op_type in ("Conv", "MatMul", "Gemm", "Shape"):
+        return True
+    requantised = all(reader.op_type == "QuantizeLinear" for reader in node.outputs[0].consumers())
+    plain = node.op_type in _BETWEEN_QUANTISED and not node.attributes.get_int("count_include_pad", 0)
+    return plain and requantised and all(map(_is_dequantised, node.inputs))
+
+
+def _keeps_errors_small(node: ir.Node, position: int) -> bool:
+    if node.op_type in NORMALISE:
+        return node.attributes.get_float("epsilon", 0.0) >= _DAMPING_EPSILON
+    if node.op_type == "Cast":
+        return node.outputs[0].dtype == _FLOAT
+    return node.op_type in _KEEP_ERRORS_SMALL or (node.op_type, position) == ("Div", 0)
 
 
 def _require(condition: object, reason: str) -> None:

@@ -13,6 +13,8 @@ from corepin.graph.load import constant
 from corepin.guard import EXACT_INTEGER, LARGEST_FLOAT
 
 SMALLEST_DIVISOR = 1e-13
+_ORDINARY_GAIN = 1e4
+"""Multiplying by more than this, or dividing by less than its inverse, counts as a power of growth."""
 
 
 def words(text: str) -> frozenset[str]:
@@ -22,12 +24,13 @@ def words(text: str) -> frozenset[str]:
 MOVES = words("Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice Split Gather Concat")
 PRODUCTS = words("MatMul Gemm Conv ConvTranspose")
 _ALL_DATA = words("Add Sub Mul Div Max Min Sum MatMul Gemm Concat Where Equal")
-_DATA = {"SkipLayerNormalization": (0, 1), "LSTM": (0, 5, 6), "GRU": (0, 5)}
+_DATA = {"SkipLayerNormalization": (0, 1), "LSTM": (0, 5, 6), "GRU": (0, 5), "Attention": (0, 1, 2, 3)}
 _KEEP_SIGN = MOVES | words("Cast Sqrt Min MaxPool GlobalMaxPool ReduceMax ReduceMin ReduceMean ReduceSum")
-_KEEP_NOT_NEGATIVE = PRODUCTS | words("Mul Div Reciprocal AveragePool GlobalAveragePool")
-_NEVER_NEGATIVE = words("Abs Relu Sigmoid HardSigmoid Softmax Softplus ReduceL2")
-_NORMALISE = words("LayerNormalization InstanceNormalization SkipLayerNormalization")
-_BOUNDED = _NORMALISE | words("Sigmoid HardSigmoid Tanh Erf Softmax LSTM GRU IsNaN QuantizeLinear")
+_KEEP_NOT_NEGATIVE = words("Mul Div Pow Reciprocal AveragePool GlobalAveragePool")
+"""Not products, which Winograd's and Strassen's methods work out from differences."""
+_NEVER_NEGATIVE = words("Abs Relu Sigmoid HardSigmoid Softmax ReduceL2")
+NORMALISE = words("LayerNormalization InstanceNormalization GroupNormalization RMSNormalization SkipLayerNormalization")
+_BOUNDED = NORMALISE | words("Sigmoid HardSigmoid Tanh Erf Softmax LSTM GRU IsNaN QuantizeLinear")
 
 
 class Sign(IntEnum):
@@ -35,6 +38,8 @@ class Sign(IntEnum):
     NOT_NEGATIVE = 1
     POSITIVE = 2
     """And far enough from zero to divide by."""
+    SIZEABLE = 3
+    """And so far that dividing by it makes nothing much larger."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +53,11 @@ class Fact:
     """Made of constants and shapes alone, by eligible nodes."""
     extreme: bool = False
     """Holds a constant that is beyond the guard's limits."""
+    norm: tuple[ir.Value | None, float] | None = None
+    """It is this power of a norm of that tensor, and so can scale that tensor to a bounded size."""
 
 
-ABSENT = Fact(Sign.POSITIVE, growth=0, steady=True)
+ABSENT = Fact(Sign.SIZEABLE, growth=0, steady=True)
 
 
 def is_data(node: ir.Node, position: int) -> bool:
@@ -64,29 +71,32 @@ def fact_of_constant(tensor: ir.TensorProtocol) -> Fact:
     array = tensor.numpy()
     low, high = float(array.min()), float(array.max())
     largest = EXACT_INTEGER if tensor.dtype.is_integer() else LARGEST_FLOAT
-    return Fact(_sign_above(low), growth=0, steady=True, extreme=not (-largest <= low and high <= largest))
+    growth = int(tensor.dtype.is_floating_point() and max(-low, high) > _ORDINARY_GAIN)
+    return Fact(_sign_above(low), growth, steady=True, extreme=not (-largest <= low and high <= largest))
 
 
 def fact_of_result(node: ir.Node, facts: Sequence[Fact]) -> Fact:
     name = node.op_type
     if name == "Shape":
-        return Fact(Sign.POSITIVE, steady=True)
+        return Fact(Sign.SIZEABLE, steady=True)
     steady = all(fact.steady for fact in facts)
-    bounded = name in _BOUNDED or (steady and node.outputs[0].dtype == ir.DataType.FLOAT)
+    growth = 0 if name in _BOUNDED else facts[2].growth if name == "Attention" else growth_within(node, facts)
     extreme = name in MOVES and any(fact.extreme for fact in _data(node, facts))
-    return Fact(_sign(node, facts), 0 if bounded else growth_within(node, facts), steady, extreme)
+    return Fact(_sign(node, facts), growth, steady, extreme, _norm(node, facts))
 
 
 def growth_within(node: ir.Node, facts: Sequence[Fact]) -> int:
     """Of the largest number that the node works with."""
     name, growths = node.op_type, [fact.growth for fact in _data(node, facts)]
-    if name in ("Mul", "MatMul", "Gemm"):
-        return max(growths[0] + growths[1], *growths)
+    if name in ("Mul", "Div") and _divides_by_own_norm(node, facts):
+        return 0
+    if name in PRODUCTS or name in ("Mul", "PRelu", "Attention"):
+        return max(facts[0].growth + facts[1].growth, *growths)
     if name in ("Pow", "Sqrt"):
         return math.ceil(growths[0] * (0.5 if name == "Sqrt" else scalar(node.inputs[1])))
-    if name == "Div":
-        return max(0, growths[0] - growths[1])
-    return max(growths) * (2 if name in _NORMALISE or name == "ReduceL2" else 1)
+    if name in ("Div", "Reciprocal"):
+        return sum(growths[:-1]) + (facts[-1].sign < Sign.SIZEABLE)
+    return max(growths) * (2 if name in NORMALISE or name == "ReduceL2" else 1)
 
 
 def scalar(value: ir.Value | None) -> float:
@@ -108,13 +118,46 @@ def _data(node: ir.Node, facts: Sequence[Fact]) -> list[Fact]:
     return [fact for position, fact in enumerate(facts) if is_data(node, position)]
 
 
+def _is_square(node: ir.Node) -> bool:
+    if node.op_type == "Mul":
+        return node.inputs[0] is node.inputs[1]
+    return node.op_type == "Pow" and scalar(node.inputs[1]) == 2
+
+
+def _norm(node: ir.Node, facts: Sequence[Fact]) -> tuple[ir.Value | None, float] | None:
+    name, data = node.op_type, _data(node, facts)
+    if not node.attributes.get_int("keepdims", 1):
+        return None
+    if _is_square(node) or name in ("Abs", "ReduceL2"):
+        return node.inputs[0], 2 if _is_square(node) else 1
+    if (norm := next((fact.norm for fact in data if fact.norm), None)) is None:
+        return None
+    tensor, power = norm
+    if name == "Sqrt":
+        return tensor, power / 2
+    if name == "Reciprocal" or (name == "Div" and data[0].steady and not data[0].growth):
+        return tensor, -power
+    floors = (name in ("Add", "Max") and all(fact.sign for fact in data)) or (
+        name == "Clip" and clip_limits(node)[1] == math.inf
+    )
+    grows = floors or name in ("ReduceMean", "ReduceSum")
+    return norm if name in ("Cast", "Expand", "Identity") or (grows and power > 0) else None
+
+
+def _divides_by_own_norm(node: ir.Node, facts: Sequence[Fact]) -> bool:
+    first, second = node.inputs
+    if node.op_type == "Div":
+        return facts[1].norm == (first, 1)
+    return facts[1].norm == (first, -1) or facts[0].norm == (second, -1)
+
+
 def _sign_above(low: float) -> Sign:
-    return Sign.POSITIVE if low >= SMALLEST_DIVISOR else Sign.NOT_NEGATIVE if low >= 0 else Sign.ANY
+    return Sign(sum(low >= least for least in (0, SMALLEST_DIVISOR, 1 / _ORDINARY_GAIN)))
 
 
 def _sign(node: ir.Node, facts: Sequence[Fact]) -> Sign:
     name = node.op_type
-    signs = [fact.sign for fact in (facts if name in PRODUCTS else _data(node, facts))]
+    signs = [fact.sign for fact in _data(node, facts)]
     if name == "Clip":
         low, high = clip_limits(node)
         return min(max(signs[0], _sign_above(low)), _sign_above(high))
@@ -123,8 +166,6 @@ def _sign(node: ir.Node, facts: Sequence[Fact]) -> Sign:
     if name in _KEEP_SIGN:
         # A cast to an integer can take a small number to zero, but no eligible one starts from a float.
         return min(signs)
-    is_square = node.inputs[0] is node.inputs[-1] if name == "Mul" else name == "Pow" and scalar(node.inputs[1]) != 3
-    flips = any(node.attributes.get_float(factor, 1.0) < 0 for factor in ("alpha", "beta"))
-    if name in _NEVER_NEGATIVE or is_square or (name in _KEEP_NOT_NEGATIVE and min(signs) and not flips):
+    if name in _NEVER_NEGATIVE or _is_square(node) or (name in _KEEP_NOT_NEGATIVE and min(signs)):
         return Sign.NOT_NEGATIVE
     return Sign.ANY

@@ -20,10 +20,13 @@ class Masks:
     def guard(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> Guard:
         """For a partition of eligible nodes."""
         inside, groups = set(nodes), []
-        for softmax in filter(self._is_softmax, nodes):
+        for node in nodes:
+            scores = node.inputs[0] if self._is_softmax(node) else _attention_mask(node)
             masks = (
                 Mask(str(value.name), shows)
-                for value, shows in self._sources(softmax.inputs[0], inside, None)
+                for value, shows in self._sources(
+                    scores, inside, True if scores and scores.dtype == ir.DataType.BOOL else None
+                )
                 if shows is not None or self.feeds_only_softmax(value, inside, outputs)
             )
             groups.append(tuple(dict.fromkeys(masks)))
@@ -38,6 +41,7 @@ class Masks:
         return value not in outputs and all(
             node.op_type == "Shape"
             or self._is_softmax(node)
+            or (node.op_type, position) == ("Attention", 3)
             or (passes_on(node, position) and self.feeds_only_softmax(node.outputs[0], inside, outputs))
             for node, position in value.uses()
             if node in inside
@@ -78,6 +82,16 @@ class Masks:
         given, made = node.inputs[0], node.outputs[0]
         before, after = self._shapes.of(given), self._shapes.of(made)
         return bool(given and given.dtype == made.dtype and before and after and before[-1] == after[-1])
+
+
+def hiding_condition(node: ir.Node) -> ir.Value | None:
+    """The Booleans by which the node hides scores, if it does."""
+    condition = node.inputs[0] if hiding_branch(node) else _attention_mask(node)
+    return condition if condition is not None and condition.dtype == ir.DataType.BOOL else None
+
+
+def _attention_mask(node: ir.Node) -> ir.Value | None:
+    return node.inputs[3] if node.op_type == "Attention" and len(node.inputs) > 3 else None
 
 
 def hiding_branch(node: ir.Node) -> int | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -14,6 +14,7 @@ from corepin.graph.rows.sizes import Dim, Shape, Size, broadcast_from, product, 
 from corepin.guard import Axis, Length
 
 _WINDOWED = {"Conv", "MaxPool", "AveragePool"}
+_RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
 _TYPICAL_LENGTH = 16
 _TO_THE_END = 2**31 - 1
 
@@ -64,39 +65,57 @@ class Shapes:
         """Whether the node's tensors surely fit each other and are not empty, wherever engines do not check that."""
         shapes = [() if value is None else self.of(value) for value in (*node.inputs, node.outputs[0])]
         given = [shape for shape in shapes if shape is not None]
-        if (
-            len(given) < len(shapes)
-            or 0 in given[-1]
-            or any(0 in each for each in given[: None if node.op_type == "Concat" else 1])
-        ):
+        operands = given[:1] if node.op_type == "Resize" else given[:-1]
+        dims = (dim for shape in (*operands, given[-1]) for dim in shape)
+        if len(given) < len(shapes) or any(isinstance(dim, int) and dim < 1 for dim in dims):
             return False
         first, attributes = given[0], node.attributes
         match node.op_type:
-            case "Conv":
-                channels = times(given[1][1], attributes.get_int("group", 1))
-                return self._require_equal(first[1], channels) and self._windows_fit(node)
+            case "Conv" | "ConvTranspose":
+                return self._convolution_fits(node, first, given[1])
             case "MaxPool" | "AveragePool":
-                return self._windows_fit(node)
-            case "ConvTranspose":
-                windows = self._windows(node)
-                grows = windows is not None and all(reach > 0 for _, _, reach in windows)
-                return grows and self._require_equal(first[1], given[1][0])
-            case "BatchNormalization" | "InstanceNormalization":
-                return self._require_equal(first[1], given[1][0])
+                return self._pool_fits(node)
+            case "BatchNormalization" | "InstanceNormalization" | "GroupNormalization":
+                divides = quotient(given[1][0], attributes.get_int("num_groups", 1)) is not None
+                return divides and self._one_each(first[1], node.inputs[1:])
+            case "LayerNormalization" | "RMSNormalization" | "BiasGelu" | "FastGelu":
+                last_only = attributes.get_int("axis", -1) in (-1, len(first) - 1)
+                return last_only and self._one_each(first[-1], node.inputs[1:])
+            case "SkipLayerNormalization":
+                return len(first) in (2, 3) and first == given[1] and self._one_each(first[-1], node.inputs[2:])
+            case "QuantizeLinear" | "DequantizeLinear":
+                single = all(product(shape) == 1 for shape in operands[1:])
+                return single or self._one_each(first[attributes.get_int("axis", 1)], node.inputs[1:])
             case "MatMul":
                 return self._require_equal(first[-1], given[1][-2:][0])
             case "Gemm":
                 inner = first[1 - attributes.get_int("transA", 0)], given[1][attributes.get_int("transB", 0)]
-                return self._require_equal(*inner)
+                biases_fit = all(self._spreads_over(bias, given[-1]) for bias in operands[2:])
+                return len(first) == len(given[1]) == 2 and biases_fit and self._require_equal(*inner)
+            case "PRelu":
+                return self._spreads_over(given[1], first)
             case "LSTM" | "GRU":
-                return self._require_equal(first[2], given[1][2])
-            case "LayerNormalization":
-                last_only = attributes.get_int("axis", -1) in (-1, len(first) - 1) and len(given[1]) == 1
-                return last_only and self._require_equal(first[-1], given[1][0])
-            case "SkipLayerNormalization":
-                return first == given[1] and self._require_equal(first[-1], given[2][0])
-            case "BiasGelu" | "FastGelu" if any(node.inputs[1:]):
-                return self._require_equal(first[-1], given[1][0])
+                state = (given[2][0], first[1], given[2][2])
+                return set(operands[5:]) <= {(), state} and self._require_equal(first[2], given[1][2])
+            case "Attention":
+                (batch, heads, queries, width), keys = first, given[1][2]
+                alike = given[1] == (batch, heads, keys, width) and given[2][:-1] == given[1][:-1]
+                scores, masks = (batch, heads, queries, keys), operands[3:4]
+                return alike and all(mask[-1:] == (keys,) and self._spreads_over(mask, scores) for mask in masks)
+            case "DepthToSpace":
+                return len(first) == 4 and quotient(first[1], attributes.get_int("blocksize", 1) ** 2) is not None
+            case "Expand" | "Tile" | "ConstantOfShape":
+                # A size that is worked out by a sum or a difference may be zero, or negative.
+                sizes = self.elements(node.inputs[-1]) or [None]
+                return all(isinstance(size, Size) or (isinstance(size, int) and size > 0) for size in sizes)
+            case "Reshape":
+                return self._reshape_fits(node, first, given[-1])
+            case "Squeeze":
+                axes = self.axes(node) or [axis for axis, dim in enumerate(first) if dim == 1 or isinstance(dim, Size)]
+                return len(first) - len(axes) == len(given[-1]) and all(self._require_equal(first[a], 1) for a in axes)
+            case name if name == "Unsqueeze" or name.startswith("Reduce"):
+                axes, rank = self.axes(node), max(len(first), len(given[-1]))
+                return len({range(rank)[axis] for axis in axes}) == len(axes) and bool(axes or len(operands) == 1)
             case "Gather" if (indices := constant(node.inputs[1])) is not None:
                 needed = max(int(indices.max()) + 1, -int(indices.min()))
                 return self._require_least(first[attributes.get_int("axis", 0)], needed)
@@ -115,7 +134,8 @@ class Shapes:
             case "Resize":
                 # At other scales, rounding decides which pixel is nearest.
                 scales = [quotient(after, before) for before, after in zip(first, given[-1], strict=True)]
-                return len(scales) == 4 and scales[:2] == [1, 1] and all(isinstance(each, int) for each in scales)
+                whole = all(isinstance(each, int) for each in scales) and len(scales) == 4 and scales[:2] == [1, 1]
+                return whole and (self.elements(node.inputs[2]) or scales) == scales
         return True
 
     def _numbers(self, value: ir.Value | None) -> list[int]:
@@ -123,6 +143,46 @@ class Shapes:
         elements = self.elements(value) or []
         numbers = [each for each in elements if isinstance(each, int)]
         return numbers if numbers == elements else []
+
+    def axes(self, node: ir.Node) -> list[int]:
+        return self._numbers(node.inputs[1]) if node.inputs[1:] else list(node.attributes.get_ints("axes", ()))
+
+    def _one_each(self, dim: Dim, parameters: Sequence[ir.Value | None]) -> bool:
+        """Whether each parameter is a vector with a number for each position along that axis."""
+        shapes = (self.of(value) or () for value in parameters if value is not None)
+        return all(len(shape) == 1 and self._require_equal(dim, shape[0]) for shape in shapes)
+
+    def _spreads_over(self, shape: Shape, target: Shape) -> bool:
+        pairs = zip(reversed(shape), reversed(target), strict=False)
+        return len(shape) <= len(target) and all(dim == 1 or self._require_equal(dim, wanted) for dim, wanted in pairs)
+
+    def _reshape_fits(self, node: ir.Node, before: Shape, after: Shape) -> bool:
+        """Engines check a Reshape, unless they have merged it with the next."""
+        if product(before) == product(after):
+            return True
+        merged = any(reader.op_type in _RESHAPES for reader in node.outputs[0].consumers())
+        return not merged and isinstance(product(before), Size)
+
+    def _convolution_fits(self, node: ir.Node, data: Shape, weights: Shape) -> bool:
+        group, kernel = node.attributes.get_int("group", 1), weights[2:]
+        channels = (times(weights[1], group), weights[0])
+        taken, made = channels if node.op_type == "Conv" else channels[::-1]
+        if quotient(weights[0], group) is None or tuple(node.attributes.get_ints("kernel_shape", kernel)) != kernel:
+            return False
+        if not (self._require_equal(data[1], taken) and self._one_each(made, node.inputs[2:])):
+            return False
+        if node.op_type == "Conv":
+            return self._windows_fit(node)
+        windows = self._windows(node)
+        return windows is not None and all(reach > 0 for _, _, reach in windows)
+
+    def _pool_fits(self, node: ir.Node) -> bool:
+        """With `ceil_mode`, engines disagree on a last window that would start beyond the data."""
+        kernel, attributes = node.attributes.get_ints("kernel_shape", ()), node.attributes
+        strides = attributes.get_ints("strides", ())
+        ends = attributes.get_ints("pads", [0] * 2 * len(kernel))[len(kernel) :]
+        overhangs = any(stride + end > width for stride, end, width in zip(strides, ends, kernel, strict=False))
+        return not (overhangs and attributes.get_int("ceil_mode", 0) == 1) and self._windows_fit(node)
 
     def _windows_fit(self, node: ir.Node) -> bool:
         windows = self._windows(node)
@@ -140,8 +200,9 @@ class Shapes:
         ):
             to_the_end = isinstance(end, int) and end >= _TO_THE_END
             past_start = (isinstance(end, Size) and start == 0) or (isinstance(end, int) and end > start >= 0)
-            keeps = step > 0 and (to_the_end or past_start)
-            if not isinstance(after[axis], int) and not (keeps and self._require_least(before[axis], start + 1)):
+            dropped = -end if isinstance(end, int) and end < 0 <= start else 0
+            keeps, least = step > 0 and (to_the_end or past_start or dropped), start + dropped + 1
+            if not isinstance(after[axis], int) and not (keeps and self._require_least(before[axis], least)):
                 return False
         return bool(starts)
 
@@ -212,6 +273,10 @@ class Shapes:
             first, second = map(self.of, node.inputs) if node.op_type == "MatMul" else (None, None)
             if first and second:
                 meetings.add(broadcast_from(first[-1]) | broadcast_from(second[-2:][0]))
+            if (node.domain, node.op_type) == ("", "Attention") and len(node.inputs) > 3:
+                query, key, _, mask = (self.of(value) or () for value in node.inputs[:4])
+                pairs = zip(reversed(mask), reversed((*query[:3], *key[2:3])), strict=False)
+                meetings |= {broadcast_from(dim) | broadcast_from(other) for dim, other in pairs}
         before = len(self._lengths)
         for meeting in meetings:
             if symbols := [symbol for symbol in self._lengths if symbol in meeting]:
