@@ -1,0 +1,30 @@
+"""MNN earns the entries on its list."""
+
+import pytest
+
+from corepin.engines import get_engine
+from tests.support.operators import compositions, misfits, trials
+from tests.support.operators.forms import GROUPS
+from tests.support.operators.trials import MNN
+
+UNLISTED = ("recurrences", "fused", "quantised")
+pytestmark = [
+    pytest.mark.tools,
+    pytest.mark.skipif(get_engine(MNN.engine).version() is None, reason="MNN has no wheel for this platform"),
+]
+
+
+@pytest.mark.parametrize("group", [name for name in GROUPS if name not in UNLISTED])
+def test_each_form_is_answered_as_the_reference_answers_it(group):
+    assert trials.wrong_answers_in(MNN, group) == []
+
+
+@pytest.mark.parametrize("concealed", [False, True])
+@pytest.mark.parametrize("group", misfits.GROUPS)
+def test_what_does_not_fit_is_never_answered(group, concealed):
+    assert misfits.answered(MNN, group, concealed) == []
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_compositions_are_answered_as_the_reference_answers_them(seed):
+    assert compositions.wrong_answers(MNN, seed) == []

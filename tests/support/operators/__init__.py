@@ -1,0 +1,1 @@
+"""Differential tests of what an inexact engine is given, against plain ONNX Runtime."""
