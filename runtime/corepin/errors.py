@@ -1,6 +1,9 @@
 """What the library raises. Messages are written for users and carry no tensor data."""
 
+from __future__ import annotations
+
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -46,10 +49,15 @@ def summarize(error: BaseException, limit: int = 400) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
 
 
+def printable(text: str) -> str:
+    """Control characters escaped, so that users' text stays text in a message, a log or a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def quote(name: object, limit: int = 80) -> str:
     """A caller's word as it may appear in a message: bounded, with control characters escaped."""
     text = str(name)
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:limit])
+    shown = printable(text[:limit])
     return f'"{shown}..."' if len(text) > limit else f'"{shown}"'
 
 
@@ -58,3 +66,14 @@ def near_match(word: str, choices: Iterable[str]) -> str:
     spellings = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), spellings, n=1)
     return f' (did you mean "{spellings[close[0]]}"?)' if close else ""
+
+
+_KEPT_OR_NUMBER = re.compile(
+    r"""(node "[^"]*"|range \[-?\d+, ?-?\d+\]|Input shape:\{[\d,]*\}|\d+ by \d+|(?:line|partition|error) \d+)"""
+    r"|(?<![\w./])-?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
+)
+
+
+def without_values(message: str) -> str:
+    """Every number becomes `#`, unless it is known to be a name, a place, a size or a limit."""
+    return _KEPT_OR_NUMBER.sub(lambda found: found[1] or "#", message)

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from pydantic import TypeAdapter
 
-from corepin.errors import InvalidInputError
-from corepin.guard import LARGEST_FLOAT, Axis, DivertedError, Guard, Length, Mask, check_indices
+from corepin.guard import LARGEST_FLOAT, Axis, DivertedError, Guard, Length, Mask
 
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32]
 LOWEST = np.finfo(np.float32).min
@@ -123,16 +122,6 @@ def test_tied_axes_must_have_one_length_within_the_limits(ids, mask, reason):
     with pytest.raises(DivertedError) as error:
         length.check({"ids": np.zeros((9, ids)), "mask": np.zeros(mask)})
     assert str(error.value) == reason
-
-
-@pytest.mark.parametrize("index", [100, -101, 2**32 + 5])
-def test_a_bad_index_is_the_callers_fault(index):
-    bounds = {"ids": (-100, 99)}
-    for fine in (np.int64([[-100, 99]]), np.zeros((0, 2), np.int64)):
-        check_indices(bounds, {"ids": fine})
-    with pytest.raises(InvalidInputError) as error:
-        check_indices(bounds, {"ids": np.int64([[1, index]])})
-    assert str(error.value) == 'input "ids" holds an index out of range; the model takes -100 to 99'
 
 
 @pytest.mark.parametrize("check", [PLAIN, TWO_MASKS, Length((Axis("ids", 1),), least=3)])

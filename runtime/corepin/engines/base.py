@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 from corepin.cache import Cache
-from corepin.datatype import Array
-from corepin.model_file import ModelFile
+from corepin.model import ModelFile
 from corepin.schedule import BackendConfig, CpuBindMode, EngineName, ForwardType
-from corepin.signature import Signature
+from corepin.signature import Runner, Signature
 
-Runner = Callable[[Mapping[str, Array], Sequence[str]], list[Array]]
-"""Runs (inputs, output names) and returns those outputs in order. One thread uses it at a time.
-
-Inputs already match the signature, are C-contiguous, may be read-only, and are never changed. Outputs have the
-signature's datatypes and stay valid after later runs. It raises InvalidInputError where the inputs are surely at
-fault, OutOfMemoryError for a refused allocation, and RunError otherwise.
-"""
+ARM_HALF_FLOATS = frozenset({"asimdhp", "arm64"})
+"""macOS lists no flags, only "arm64", and every Apple processor has the instructions."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +95,18 @@ class Engine(Protocol):
     @property
     def operators(self) -> frozenset[str]:
         """What it may be given of an ONNX graph wherever it is not exact."""
+
+    @property
+    def computes_in_thread(self) -> bool:
+        """Whether on the CPU a run never waits: all its work shows as the CPU time of the caller's process."""
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether a model is a program, which may read other files, keep state and take any time to load."""
+
+    @property
+    def half_float_flags(self) -> frozenset[str]:
+        """The CPU flags with any of which `precision: low` makes it faster."""
 
     def version(self) -> str | None:
         """The installed version, or None, found without importing the engine."""

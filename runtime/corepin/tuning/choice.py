@@ -9,8 +9,9 @@ from decimal import ROUND_CEILING, Context
 from enum import StrEnum
 from itertools import takewhile
 
-from corepin.batch import BatchPlan
-from corepin.planning import rules
+from corepin.engines import engine_names, get_engine
+from corepin.planning import race
+from corepin.running.batch import BatchPlan
 from corepin.schedule import EngineName, ForwardType, Level, ScheduleConfig
 from corepin.settings import DEFAULT_SCHEDULE, ModelSettings
 from corepin.tuning.accuracy import Accuracy
@@ -20,9 +21,6 @@ NOISE = 0.05
 MAX_DRIFT = 0.25
 """Twice this is the widest tolerance that still verifies something."""
 _CONTENDING = 0.8
-_X86_HALF_FLOATS = {"avx512_bf16", "avx512_fp16", "amx_bf16", "amx_fp16"}
-_ARM_HALF_FLOATS = {"asimdhp", "arm64"}
-"""macOS lists no flags, only "arm64", and every Apple processor has the instructions."""
 
 
 class Weights(StrEnum):
@@ -82,7 +80,7 @@ class Limits:
     p99_ms: float | None = None
 
     def is_accurate(self, accuracy: Accuracy) -> bool:
-        return accuracy.worst <= rules.AUTO_TOLERANCE if self.max_error is None else accuracy.error <= self.max_error
+        return accuracy.worst <= race.AUTO_TOLERANCE if self.max_error is None else accuracy.error <= self.max_error
 
     def is_prompt(self, speed: Speed) -> bool:
         return self.p99_ms is None or speed.p99_ms <= self.p99_ms
@@ -102,9 +100,7 @@ def round_up(value: float) -> float:
 def half_float_engines(cpu_identity: str) -> set[EngineName]:
     """Those whose `precision: low` changes anything on this CPU. onnxruntime's never does."""
     words = set(cpu_identity.replace(";", " ").split())
-    if words & _ARM_HALF_FLOATS:
-        return {EngineName.OPENVINO, EngineName.MNN, EngineName.MINDSPORE_LITE}
-    return {EngineName.OPENVINO} if words & _X86_HALF_FLOATS else set()
+    return {name for name in engine_names() if words & get_engine(name).half_float_flags}
 
 
 def variants(engines: Iterable[EngineName], weights: Weights, with_half_floats: set[EngineName]) -> list[Variant]:
@@ -132,7 +128,7 @@ def best_of(results: Sequence[Result], limits: Limits) -> Result:
 
 def _plainness(result: Result) -> tuple[float, ...]:
     variant, speed = result.variant, result.speed
-    error = 0.0 if result.accuracy.worst <= rules.AUTO_TOLERANCE else result.accuracy.error
+    error = 0.0 if result.accuracy.worst <= race.AUTO_TOLERANCE else result.accuracy.error
     return error, variant != Variant(EngineName.ONNXRUNTIME), speed.threads, speed.batch, -speed.rate
 
 
@@ -187,6 +183,6 @@ def tuned_settings(source: ModelSettings, chosen: Result, original: BatchPlan, t
         # Fixed scales cannot mix rows. But a float's last bit can tip a value to the next step, which fails the probe.
         batching = batching if tuned.enabled else replace(batching, enabled=True)
     # The margin is for another processor's rounding.
-    if 2 * chosen.drift > rules.tolerance_for(schedule, verification.tolerance):
+    if 2 * chosen.drift > race.tolerance_for(schedule, verification.tolerance):
         verification = replace(verification, tolerance=round_up(2 * chosen.drift))
     return ModelSettings({**source.schedules, DEFAULT_SCHEDULE: schedule}, batching, verification)

@@ -13,18 +13,19 @@ from typing import Any, cast
 
 import uvloop
 
-from corepin.engines.heap import keep_heap
-from corepin.isolation import die_with_parent
+from corepin.heap import keep_heap
+from corepin.process import die_with_parent
 from corepin_server.access import Access
+from corepin_server.daemon.ports import connection_limits
+from corepin_server.front import queries
+from corepin_server.front.helpers import Helpers
+from corepin_server.front.router import Router
 from corepin_server.grpc.server import GrpcServer
+from corepin_server.ipc.contract import Control
+from corepin_server.ipc.messages import receive_object
+from corepin_server.ipc.peer import Peer
 from corepin_server.options import ServeOptions
-from corepin_server.pool.boundary import Control
-from corepin_server.pool.front import queries
-from corepin_server.pool.front.helpers import Helpers
-from corepin_server.pool.front.request import InferRequest
-from corepin_server.pool.front.router import Router
-from corepin_server.pool.transport.messages import receive_object
-from corepin_server.pool.transport.peer import Peer
+from corepin_server.protocol.request import InferRequest
 from corepin_server.rest.app import create_app
 from corepin_server.rest.infer import Service
 from corepin_server.rest.server import rest_server
@@ -55,8 +56,9 @@ class FrontEndServers(Router):
         keep_heap(32 * 2**20)
         helpers = Helpers(self.control, given.helpers, spare_bytes)
         service = Service(self, given.access, helpers, options.max_request_bytes, spare_bytes)
-        self._http = rest_server(create_app(service), service, given.listener, options)
-        self._grpc = GrpcServer(self, given.access, helpers, given.grpc_address)
+        limits = connection_limits()
+        self._http = rest_server(create_app(service), service, given.listener, limits.rest, options)
+        self._grpc = GrpcServer(self, given.access, helpers, given.grpc_address, limits.grpc)
         await self._grpc.start()
         await self._http.start()
         # Requests leave no cycles, so collections would only walk what start-up made, again and again.

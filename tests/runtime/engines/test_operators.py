@@ -7,7 +7,7 @@ from corepin.delegates.cutting import cut
 from corepin.engines import get_engine
 from corepin.graph.eligibility import Eligibility, Shapes
 from corepin.graph.load import load_graph
-from corepin.model_file import open_model
+from corepin.model import open_model
 from tests.support import real_models
 from tests.support.operators import compositions, misfits, trials
 from tests.support.operators.forms import GROUPS

@@ -3,7 +3,7 @@ import pytest
 from corepin import ScheduleConfig
 from corepin.cache import Cache
 from corepin.cpu import detect_machine
-from corepin.model_file import open_model
+from corepin.model import open_model
 from corepin.tuning.timing import Setup, Sweep, answer_and_time
 from tests.support.engines import assert_close, random
 from tests.support.graphs import plain_onnxruntime, save_mlp
@@ -14,7 +14,7 @@ SAMPLES = [{"x": random(1, 8, seed=seed)} for seed in range(7)]
 @pytest.fixture
 def setup(tmp_path):
     schedule = ScheduleConfig(type="cpu", engine="onnxruntime", num_threads=1)
-    return Setup(open_model(save_mlp(tmp_path / "m.onnx")), schedule, detect_machine(), None, Cache())
+    return Setup(open_model(save_mlp(tmp_path / "m.onnx")), schedule, detect_machine(), Cache())
 
 
 def test_answers_keep_the_samples_order_across_lanes(setup):

@@ -15,9 +15,9 @@ from corepin.cache import Cache
 from corepin.engines import Backend, LoadOptions, get_engine
 from corepin.graph.eligibility import Eligibility, Shapes
 from corepin.guard import LARGEST_FLOAT, DivertedError
-from corepin.model_file import open_model
+from corepin.model import open_model
+from corepin.running.target import Target, load_target
 from corepin.schedule import EngineName, ForwardType
-from corepin.target import Target, load_target
 from tests.support.operators.forms import GROUPS
 from tests.support.operators.terms import Graph
 
