@@ -24,6 +24,7 @@ from corepin.graph.eligibility.facts import (
     words,
 )
 from corepin.graph.eligibility.masks import Masks, hiding_branch, hiding_condition
+from corepin.graph.eligibility.quantised import why_not_when_quantised
 from corepin.graph.eligibility.shapes import Shapes
 from corepin.graph.load import constant, constant_tensor, describe, read_by
 from corepin.graph.rows.analysis import opset_of
@@ -39,7 +40,6 @@ _DAMPING_EPSILON = 9e-6
 """With the usual 1e-5, a normalisation magnifies nothing more than about 300 times."""
 _ON_SIZES = MOVES | words("Cast ConstantOfShape Add Sub Mul Div Equal Where")
 _ON_BOOLEANS = MOVES | words("Cast Not Where IsNaN Attention")
-_BETWEEN_QUANTISED = words("Add AveragePool Concat Flatten GlobalAveragePool MaxPool Relu")
 _SEVERAL_OUTPUTS = words("Split LSTM GRU SkipLayerNormalization")
 _APPROXIMATED = words("Sigmoid Tanh Erf Softmax LogSoftmax Elu Mish Gelu FastGelu BiasGelu QuickGelu LSTM GRU")
 """Engines agree on these only to about 1e-7, however small the result."""
@@ -73,7 +73,7 @@ class Eligibility:
         self._graph, self._opset, self._shapes, self._masks = model.graph, opset_of(model), shapes, Masks(shapes)
         self._entries, self._served = entries, served
         self._all_nodes = set(model.graph.all_nodes())
-        self._is_quantised = any(node.op_type == "QuantizeLinear" for node in model.graph)
+        self._present = {node.op_type for node in model.graph}
         self._constants: dict[ir.Value, Fact] = {}
         barred = {node: "is replaced by a kernel" for node in model.graph if node in replaced}
         self._decide(barred)
@@ -133,8 +133,8 @@ class Eligibility:
         facts = list(map(self._fact, node.inputs))
         self._check_parameters(node, facts)
         self._check_values(node, facts)
-        if any(_is_dequantised(value) and not fact.steady for value, fact in zip(node.inputs, facts, strict=True)):
-            _require(_is_quantised_layer(node), "reads a dequantised tensor, and is not a plain quantised layer")
+        if reason := why_not_when_quantised(node, facts, self._shapes, self._present):
+            raise _RefusalError(reason)
         _require(self._shapes.fit(node), "has shapes that cannot be shown to fit")
         for variant in variants_of(node, facts, self._shapes):
             _require(variant in self._entries, f"is not on the engine's list as {variant}")
@@ -196,9 +196,6 @@ class Eligibility:
             case "ConstantOfShape":
                 fill = node.attributes.get_tensor("value")
                 _require(fill is None or not fact_of_constant(fill).extreme, "fills with a huge number")
-            case "ReduceMax" | "ReduceMin" | "GlobalMaxPool":
-                # OpenVINO moves a later rounding into these, and then compares in the wrong type.
-                _require(not self._is_quantised, "is in a quantised graph")
             case "HardSigmoid":
                 _require(node.attributes.get_float("alpha", 1.0), "has no slope")
             case "Dropout":
@@ -230,19 +227,6 @@ class Eligibility:
                 _require(facts[4].sign, "has a negative variance")
         _require(node.attributes.get_float("epsilon", 1.0) >= SMALLEST_DIVISOR, "may divide by zero")
         _require(growth_within(node, facts) <= _MOST_GROWTH, "can overflow")
-
-
-def _is_dequantised(value: ir.Value | None) -> bool:
-    return bool(value and (node := value.producer()) and node.op_type == "DequantizeLinear")
-
-
-def _is_quantised_layer(node: ir.Node) -> bool:
-    """OpenVINO puts off dequantising for as long as it can, and gets that wrong for most other readers."""
-    if node.op_type in ("Conv", "MatMul", "Gemm", "Shape"):
-        return True
-    requantised = all(reader.op_type == "QuantizeLinear" for reader in node.outputs[0].consumers())
-    plain = node.op_type in _BETWEEN_QUANTISED and not node.attributes.get_int("count_include_pad", 0)
-    return plain and requantised and all(map(_is_dequantised, node.inputs))
 
 
 def _keeps_errors_small(node: ir.Node, position: int) -> bool:
