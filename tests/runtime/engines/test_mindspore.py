@@ -160,7 +160,7 @@ def test_every_thread_stays_on_the_lanes_cores(mlp, bind_mode):
 def test_a_dead_bridge_fails_one_run_and_is_restarted(mlp):
     run, (bridge,) = with_new_children(lambda: load(mlp).open_lane())
     bridge.kill()
-    with pytest.raises(RunError, match="Killed"):
+    with pytest.raises(RunError, match="SIGKILL"):
         run({"x": random(2, 8)}, ["y"])
     assert_answers(run, mlp, {"x": random(2, 8)})
 

@@ -15,6 +15,8 @@ from tests.support.operators.terms import Graph, given, op, weights
 from tests.support.operators.trials import OPENVINO
 
 BACKENDS = (OPENVINO, trials.MNN, trials.MINDSPORE_LITE, trials.VULKAN)
+REPEATS = ("Boolean moves", "operator set 7", "operator set 11", "operator set 20", "patterns")
+"""Groups of operators that others cover too. They run with the slow tests, to keep the quick ones quick."""
 needs_openvino = pytest.mark.skipif(
     get_engine(OPENVINO.engine).version() is None, reason="OpenVINO has no wheel for this platform"
 )
@@ -56,12 +58,15 @@ def test_the_tolerance_lets_no_small_error_through(form, spoil, values):
 
 
 @needs_openvino
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize(
+    "group", [pytest.param(name, marks=[pytest.mark.tools] * (name in REPEATS)) for name in GROUPS]
+)
 def test_each_form_is_answered_as_the_reference_answers_it(group):
     assert trials.wrong_answers_in(OPENVINO, group) == []
 
 
 @needs_openvino
+@pytest.mark.tools
 @pytest.mark.parametrize("concealed", [False, True])
 @pytest.mark.parametrize("group", misfits.GROUPS)
 def test_what_does_not_fit_is_never_answered(group, concealed):
@@ -70,5 +75,6 @@ def test_what_does_not_fit_is_never_answered(group, concealed):
 
 
 @needs_openvino
+@pytest.mark.tools
 def test_random_compositions_are_answered_as_the_reference_answers_them():
     assert compositions.wrong_answers(OPENVINO, seed=0) == []

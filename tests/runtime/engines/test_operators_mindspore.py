@@ -8,7 +8,7 @@ from tests.support.operators import compositions, misfits, trials
 from tests.support.operators.forms import GROUPS
 from tests.support.operators.trials import MINDSPORE_LITE
 
-UNLISTED = ("recurrences", "fused", "quantised", "rearrangements", "Boolean moves")
+UNLISTED = ("recurrences", "fused", "quantised", "quantised_text", "rearrangements", "Boolean moves")
 pytestmark = pytest.mark.tools
 
 

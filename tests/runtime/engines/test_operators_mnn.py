@@ -7,7 +7,7 @@ from tests.support.operators import compositions, misfits, trials
 from tests.support.operators.forms import GROUPS
 from tests.support.operators.trials import MNN
 
-UNLISTED = ("recurrences", "fused", "quantised")
+UNLISTED = ("recurrences", "fused", "quantised", "quantised_text")
 pytestmark = [
     pytest.mark.tools,
     pytest.mark.skipif(get_engine(MNN.engine).version() is None, reason="MNN has no wheel for this platform"),

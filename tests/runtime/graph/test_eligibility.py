@@ -11,7 +11,19 @@ from corepin.delegates.cutting import cut
 from corepin.engines import operators
 from corepin.graph.eligibility import Eligibility, Masks, Shapes
 from corepin.guard import EXACT_INTEGER, Guard, Mask
-from tests.support.operators.forms import LOWEST, as_float, conv, gelu, image, layer_norm, rms_norm, shape, size, text
+from tests.support.operators.forms import (
+    LOWEST,
+    as_float,
+    conv,
+    gelu,
+    image,
+    layer_norm,
+    rms_norm,
+    rounded,
+    shape,
+    size,
+    text,
+)
 from tests.support.operators.terms import Graph, given, microsoft, op, positive, weights
 
 MISFIT = "has shapes that cannot be shown to fit"
@@ -38,10 +50,6 @@ def assert_refused(form, operator, reason, **options):
     text = Analysis(form, **options).refused.get(operator, "it is eligible")
     assert text.startswith(f'{operator} node "{operator.lower()}'), text
     assert reason in text
-
-
-def rounded(x):
-    return op.DequantizeLinear(op.QuantizeLinear(x, 0.1, np.uint8(9)), 0.1, np.uint8(9))
 
 
 def cases(*rows):
@@ -72,9 +80,11 @@ def forms(*rows):
     (text() * 1e30, "Mul", "huge or is not a number"),
     (op.Max(text(), np.nan), "Max", "huge or is not a number"),
     (op.QuantizeLinear(text(), 0.1), "QuantizeLinear", "not part of a plain quantised pair"),
-    (op.ReduceMean(rounded(text()), axes=[1]), "ReduceMean", "not a plain quantised layer"),
-    (op.Sigmoid(op.Flatten(rounded(text()))), "Flatten", "not a plain quantised layer"),
-    (rounded(op.Flatten(op.GlobalMaxPool(image()))), "GlobalMaxPool", "is in a quantised graph"),
+    (op.ReduceMean(rounded(text()), axes=[1]), "ReduceMean", "no plain quantised layer"),
+    (op.Sigmoid(op.Flatten(rounded(text()))), "Flatten", "no plain quantised layer"),
+    (rounded(given("K")) + rounded(given("K")) - weights(1, 1), "Sub", "adds axes in a quantised graph"),
+    (rounded(op.Flatten(op.GlobalMaxPool(image()))), "GlobalMaxPool", "picks extremes in a quantised graph"),
+    (conv(rounded(image() * -positive(3, 1, 1))), "Mul", "may flip the scale"),
 )
 def test_what_no_entry_was_tested_on_is_refused(form, operator, reason):
     assert_refused(form, operator, reason)

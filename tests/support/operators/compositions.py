@@ -1,10 +1,12 @@
 """Random compositions of an engine's entries, made by feeding one form's result to another.
 
 For a longer run: python -m tests.support.operators.compositions OPENVINO FIRST_SEED LAST_SEED
+That takes in quantised forms too. Chains of roundings can differ by a step with no fault, so judge what it prints.
 """
 
 import random
 import sys
+from collections import defaultdict
 from dataclasses import replace
 
 from corepin.engines import get_engine
@@ -17,9 +19,10 @@ _LARGEST = 2**17
 _ATTEMPTS = 200
 
 
-def compositions(backend, seed, count):
+def compositions(backend, seed, count, quantised):
     rng = random.Random(seed)
-    groups = [forms for forms, opset in GROUPS.values() if opset == OPSET]
+    names = [name for name in GROUPS if quantised or not name.startswith("quantised")]
+    groups = [forms for forms, opset in map(GROUPS.get, names) if opset == OPSET]
     return [_composition(rng, groups, get_engine(backend.engine).operators) for _ in range(count)]
 
 
@@ -72,11 +75,16 @@ def _shape(term, entries):
     return [dims[0] if len(set(dims)) == 1 else None for dims in zip(*(each.shape for each in results), strict=False)]
 
 
-def wrong_answers(backend, seed, count=12):
-    return trials.wrong_answers(backend, compositions(backend, seed, count), OPSET, may_divert=True)
+def wrong_answers(backend, seed, count=12, quantised=False):
+    # Less is eligible in a graph that quantises, and less again if it convolves, so those kinds are kept apart.
+    batches = defaultdict(list)
+    for form in compositions(backend, seed, count, quantised):
+        quantises, convolves = (f"{name}(" in str(form) for name in ("QuantizeLinear", "Conv"))
+        batches[quantises, quantises and convolves].append(form)
+    return [fault for batch in batches.values() for fault in trials.wrong_answers(backend, batch, OPSET, composed=True)]
 
 
 if __name__ == "__main__":
     name, first, last = sys.argv[1:]
     for number in range(int(first), int(last) + 1):
-        print(number, *wrong_answers(getattr(trials, name), number), sep="\n  ", flush=True)
+        print(number, *wrong_answers(getattr(trials, name), number, quantised=True), sep="\n  ", flush=True)

@@ -456,15 +456,17 @@ def attentions():
     yield op.Softmax(given("N H 8") @ given("N 8 K") + given("N 1 K", -np.inf)) @ given("N K 4")
 
 
+def rounded(x, scale=0.03, zero=np.uint8(121)):  # noqa: B008
+    return op.DequantizeLinear(op.QuantizeLinear(x, scale, zero), scale, zero)
+
+
+def stored(*dims, axis):
+    steps = np.int8(np.clip(weights(*dims) * 50, -64, 64))
+    return op.DequantizeLinear(steps, positive(dims[axis]) / 100, np.zeros(dims[axis], np.int8), axis=axis)
+
+
 def quantised():
     """As `corepin tune` writes it: unsigned activations, and weights of 7 bits with a scale for each channel."""
-
-    def rounded(x, scale=0.03, zero=np.uint8(121)):  # noqa: B008
-        return op.DequantizeLinear(op.QuantizeLinear(x, scale, zero), scale, zero)
-
-    def stored(*dims, axis):
-        steps = np.int8(np.clip(weights(*dims) * 50, -64, 64))
-        return op.DequantizeLinear(steps, positive(dims[axis]) / 100, np.zeros(dims[axis], np.int8), axis=axis)
 
     def bias(count, scale=0.03):
         scales = positive(count) / 100 * np.float32(scale)
@@ -479,10 +481,22 @@ def quantised():
     yield from (layer(rounded(image())), rounded(layer(rounded(image())), 0.05, np.uint8(0)))
     yield rounded(rounded(layer(x := rounded(image(8)), 8), 0.0613) + x, 0.0417, np.uint8(0))
     yield from (rounded(op.Relu(rounded(image())), 0.0113, np.uint8(0)), rounded(op.Flatten(rounded(image()))))
+    yield layer(rounded((image() - weights(3, 1, 1)) * positive(3, 1, 1)))
+    yield op.Gemm(op.Flatten(rounded(given("N 8 1 1"))), weights(5, 8), weights(5), transB=1)
+    yield rounded(
+        rounded(image()) + op.DequantizeLinear(np.uint8([[[3]], [[90]], [[250]]]), 0.0071, np.uint8(99)), 0.0417
+    )
     yield from (conv(rounded(image())), rounded(op.AveragePool(rounded(image()), kernel_shape=[3, 3], pads=[1] * 4)))
     yield rounded(op.MaxPool(rounded(image()), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4))
     yield rounded(op.GlobalAveragePool(rounded(image())), 0.011)
     yield rounded(op.Concat(rounded(image()), rounded(image(), 0.05), axis=1), 0.0517)
+
+
+def quantised_text():
+    """Apart, since a convolution in the same graph would rule out the signed weights of a normalisation."""
+    x = rounded(layer_norm(text(), 1e-12))
+    yield layer_norm(x + x @ stored(16, 16, axis=1), 1e-12)
+    yield rounded(gelu(rounded(text()) @ stored(16, 8, axis=1) + weights(8))) @ stored(8, 16, axis=1)
 
 
 def older(opset):
@@ -527,7 +541,7 @@ def newer(opset):
 
 
 _PLAIN = (functions, arithmetic, selections, moves, rearrangements, sizes, reductions, normalisations, products)
-_PLAIN += (convolutions, pools, recurrences, fused, patterns, blocks, attentions, quantised)
+_PLAIN += (convolutions, pools, recurrences, fused, patterns, blocks, attentions, quantised, quantised_text)
 GROUPS = {
     **{make.__name__: (list(make()), 17) for make in _PLAIN},
     "Boolean moves": (list(moves("flag")), 17),

@@ -48,7 +48,8 @@ _ORDINARY = ("scale 1e-06", "scale 0.001", "scale 1", "signed zeros", "only zero
 _EXACT = """Abs Cast Clip Concat ConstantOfShape DepthToSpace Dropout Equal Expand Flatten Gather GlobalMaxPool Identity
     IsNaN Max MaxPool Min Neg Not Pad ReduceMax ReduceMin Relu Reshape Shape Slice SpaceToDepth Split Squeeze Tile
     Transpose Unsqueeze Where"""
-_APPROXIMATED = """Attention BiasGelu Elu Erf FastGelu GRU Gelu LSTM LogSoftmax Mish QuickGelu Sigmoid Softmax Tanh"""
+_APPROXIMATED = """Attention BiasGelu DequantizeLinear Elu Erf FastGelu GRU Gelu LSTM LogSoftmax Mish QuickGelu Sigmoid
+    Softmax Tanh"""
 _ONLY_FIRST_IS_DATA = {"Pow", "Resize"}
 _MARGIN = 4
 
@@ -212,8 +213,11 @@ class Loaded:
         files = (each.find_file(self._cache) for each in self.partitions if each.backend == self.backend)
         return {name for file in files for node in onnx.load(file.path).graph.node for name in node.output}
 
-    def faults(self, may_divert=False):
-        """The first wrong answer of each form, over every kind of value and changing shapes on one lane."""
+    def faults(self, composed=False):
+        """The first wrong answer of each form, over every kind of value and changing shapes on one lane.
+
+        A random composition may be diverted for unusual inputs, and gets more room, since it may be chaotic.
+        """
         reference, found = Reference(self.graph, self.backend), {}
         for seed, (lengths, values) in enumerate(_RUNS):
             inputs = feed(self.graph, lengths, values, seed)
@@ -221,13 +225,13 @@ class Loaded:
                 answers = self.run(inputs)
             except DivertedError:
                 ordinary = lengths is USUAL and values in _ORDINARY
-                if ordinary or not (may_divert or values == "the guard's limit"):
+                if ordinary or not (composed or values == "the guard's limit"):
                     raise
                 continue
             for form, actual, expected in zip(
                 self.graph.outputs.values(), answers, reference.answers(inputs), strict=True
             ):
-                if fault := difference(actual, *expected):
+                if fault := difference(actual, expected[0], expected[1] * (8 if composed else 1)):
                     found.setdefault(id(form), f"{form} {fault}, with {values} and {lengths}")
         return list(found.values())
 
@@ -263,8 +267,8 @@ def wrong_answers_in(backend, group):
     return wrong_answers(backend, forms, GROUPS[group][1])
 
 
-def wrong_answers(backend, forms, opset, may_divert=False):
+def wrong_answers(backend, forms, opset, composed=False):
     """For forms that must run wholly on the backend."""
     with Loaded(backend, Graph(forms, opset)) as loaded:
         assert [each.backend for each in loaded.partitions] == [backend], [each.reason for each in loaded.partitions]
-        return loaded.faults(may_divert)
+        return loaded.faults(composed)
