@@ -79,8 +79,8 @@ def wrong_answers(backend, seed, count=12, quantised=False):
     # Less is eligible in a graph that quantises, and less again if it convolves, so those kinds are kept apart.
     batches = defaultdict(list)
     for form in compositions(backend, seed, count, quantised):
-        quantises, convolves = (f"{name}(" in str(form) for name in ("QuantizeLinear", "Conv"))
-        batches[quantises, quantises and convolves].append(form)
+        present = {node.op_type for node in Graph([form], OPSET).model.graph.node}
+        batches["QuantizeLinear" in present, {"QuantizeLinear", "Conv"} <= present].append(form)
     return [fault for batch in batches.values() for fault in trials.wrong_answers(backend, batch, OPSET, composed=True)]
 
 

@@ -2,13 +2,14 @@
 
 import zlib
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 MICROSOFT = "com.microsoft"
+_LONGEST_TEXT = 1000
 _TYPES = {"flag": TensorProto.BOOL, "shown": TensorProto.BOOL, "hidden": TensorProto.BOOL, "index": TensorProto.INT64}
 
 
@@ -51,8 +52,14 @@ class Call(Term):
     outputs: int
 
     def __repr__(self):
+        return self._text
+
+    @cached_property
+    def _text(self):
+        """Cut short, since a term that is read twice is written twice, and that compounds."""
         named = (f"{name}={_brief(value)}" for name, value in self.attributes.items())
-        return f"{self.name}({', '.join((*map(_brief, self.operands), *named))})"
+        text = f"{self.name}({', '.join((*map(_brief, self.operands), *named))})"
+        return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "..."
 
 
 @dataclass(eq=False, repr=False)
