@@ -189,6 +189,8 @@ def sizes():
         yield (x := given("N K 1")) * as_float(compute(size(x, 0), size(x, 1)))
     yield op.Reshape(x := text(), shape(size(x, 0) * size(x, 1), 4, -1))
     yield op.Reshape(x := text(), shape(size(x, 0), size(x, 1), 4, size(x, -1) / 4))
+    for x in (op.Flatten(given("N K 2")), op.Reshape(given("N K 2"), [0, -1]), op.Unsqueeze(given("N K"), [-1])):
+        yield x * as_float(size(x, 1) / 2)
     yield op.Tile(x := given("N K"), shape(1, size(x, 0)))
     yield (x := text()) + op.Slice(weights(1, 64, 16), [0], shape(size(x, 1)), [1])
     yield (x := text()) / op.Sqrt(as_float(size(x, 1)))
