@@ -19,6 +19,8 @@ from corepin.tensor import Layout
 
 _BACKEND_INFO, _RESIZE_INFO = 2, 3
 _OUT_OF_MEMORY = 1
+_SMALL_WINOGRAD_TILES = (3, 0)
+"""WINOGRAD_MEMORY_LEVEL at its least. With the largest tiles, a convolution is off by 1e-3 of its range."""
 
 
 def has_device(code: int) -> bool:
@@ -36,6 +38,7 @@ class SessionLane:
         try:
             with captured_output() as printed:
                 self._interpreter = self._mnn.Interpreter(str(path))
+                self._interpreter.setSessionHint(*_SMALL_WINOGRAD_TILES)
                 self._session = self._interpreter.createSession({**config, "saveTensors": tuple(outputs)})
                 self._inputs = self._interpreter.getSessionInputAll(self._session)
                 self._outputs = {name: self._interpreter.getSessionOutput(self._session, name) for name in outputs}
@@ -94,6 +97,7 @@ class ModuleLane:
         try:
             with captured_output() as printed:
                 self._runtime = mnn.nn.create_runtime_manager((dict(config),))
+                self._runtime.set_hint(*_SMALL_WINOGRAD_TILES)
                 self._module = mnn.nn.load_module_from_file(
                     str(path), list(self._layouts), self._outputs, runtime_manager=self._runtime
                 )
