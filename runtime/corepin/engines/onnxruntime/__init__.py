@@ -38,6 +38,8 @@ _DIE_ON_EMPTY = {"LSTM": 0, "GRU": 0, "DynamicQuantizeLSTM": 0, "ConvTranspose":
 """These abort the process for a tensor that is empty on this axis or a later one."""
 FAULTY_OPTIMIZERS = ["MatmulTransposeFusion"]
 """It ignores a Transpose before a product with a vector. Encoders are as fast without it."""
+_FAULTY_ON_DEVICES = ["LayerNormFusionL1", "LayerNormFusionL2"]
+"""Vulkan's LayerNormalization takes the variance in one pass, and loses it under a large common offset."""
 _NO_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc|bad allocation|out of memory|SafeIntOnOverflow")
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Non-zero status code returned while running |Load model from .*? failed:"
@@ -143,8 +145,9 @@ def _open_session(options: LoadOptions, path: Path, settings: Any) -> Any:
 
     try:
         providers = devices.attach(settings, options)
+        faulty = FAULTY_OPTIMIZERS + ([] if options.type is ForwardType.CPU else _FAULTY_ON_DEVICES)
         return onnxruntime.InferenceSession(
-            str(path), settings, providers, enable_fallback=False, disabled_optimizers=FAULTY_OPTIMIZERS
+            str(path), settings, providers, enable_fallback=False, disabled_optimizers=faulty
         )
     except CorepinError:
         raise

@@ -71,10 +71,6 @@ def attach(settings: Any, options: LoadOptions) -> list[tuple[str, dict[str, str
         settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if options.type is not ForwardType.VULKAN:
         return [(PROVIDERS[options.type], provider_options(options))]
-    # The provider's LayerNormalization takes the variance in one pass, and loses it under a large common offset.
-    settings.add_session_config_entry(
-        "optimization.disable_specified_optimizers", "LayerNormFusionL1;LayerNormFusionL2"
-    )
     settings.add_provider_for_devices(_vulkan_devices()[:1], provider_options(options))
     return None
 

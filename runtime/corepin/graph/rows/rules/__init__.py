@@ -2,7 +2,6 @@
 
 from corepin.graph.rows.rules import (
     axiswise,
-    branching,
     classical,
     elementwise,
     indexing,
@@ -12,4 +11,4 @@ from corepin.graph.rows.rules import (
     spatial,
 )
 
-__all__ = ["axiswise", "branching", "classical", "elementwise", "indexing", "linear", "sequence", "shaping", "spatial"]
+__all__ = ["axiswise", "classical", "elementwise", "indexing", "linear", "sequence", "shaping", "spatial"]
