@@ -16,8 +16,8 @@ from corepin.running.target import Target
 Clock = Callable[[], float]
 _RANGE_IN_MEDIANS = 10
 """A thousand normally distributed values span about this many times their median magnitude."""
-_GAP = 1e3
-"""Magnitudes above this, and this many times the next smaller one, are not ordinary."""
+_LARGE, _GAP = 1e3, 100
+"""A large magnitude that is this many times the next smaller one is not ordinary."""
 
 
 def difference(expected: Sequence[Array], actual: Sequence[Array]) -> float:
@@ -54,7 +54,10 @@ def _range(values: Array) -> float:
 def _ordinary_magnitude(values: Array) -> float:
     """About the range of the values, were there no outliers and no stand-ins for minus infinity among them."""
     sizes = np.sort(np.abs(values[values != 0]))
-    gaps = np.flatnonzero((sizes[1:] >= _GAP) & (sizes[1:] >= _GAP * sizes[:-1]))
+    if sizes.size and _LARGE <= sizes[0] == sizes[-1]:
+        # One large number, however often it occurs, says nothing of how exact the zeros beside it should be.
+        return 1.0
+    gaps = np.flatnonzero((sizes[1:] >= _LARGE) & (sizes[1:] >= _GAP * sizes[:-1]))
     ordinary = sizes[: gaps[0] + 1] if gaps.size else sizes
     median = ordinary[(len(ordinary) - 1) // 2] if ordinary.size else 0.0
     # Probabilities are mostly near zero, and engines agree on them only to a share of one.

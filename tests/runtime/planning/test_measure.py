@@ -43,3 +43,15 @@ def test_an_infinity_must_stay_in_its_place(actual):
 @pytest.mark.parametrize(("values", "shows"), [([], False), ([np.nan, -np.inf], False), ([-np.inf, 0], True)])
 def test_only_finite_values_are_evidence(values, shows):
     assert has_evidence(np.float32(values)) is shows
+
+
+@pytest.mark.parametrize("large", [1e6, -1e9, np.finfo(np.float32).min])
+@pytest.mark.parametrize("count", [1, 9])
+def test_one_large_number_hides_no_error_in_the_zeros_beside_it(large, count):
+    expected = np.float32([*[large] * count, 0])
+    assert difference([expected], [np.float32([*expected[:-1], 0.5])]) == 0.5
+
+
+def test_a_mild_stand_in_hides_no_error_in_large_scores():
+    expected = np.float32([*[-1e4] * 8, 12, 15])
+    assert difference([expected], [np.float32([*expected[:-1], 16])]) == pytest.approx(1 / (15 + 120))
