@@ -69,8 +69,10 @@ def rematch(
         ratio = call_for(trial.target, _time_in_turns, model, trial.target, findings, options, timeout=timeout)
     except TimedOutError:
         return replace(trial, settled=False)
-    except CorepinError:
+    except DivertedError:
         return trial
+    except CorepinError as error:
+        return replace(trial, problem=f"failed: {error}")
     return replace(trial, seconds=ratio * (baseline.seconds or 0.0))
 
 
