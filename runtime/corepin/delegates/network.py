@@ -12,10 +12,10 @@ from corepin.datatype import Array
 from corepin.engines import Backend, Network, Runner
 from corepin.engines.base import Widening
 from corepin.errors import CorepinError, InvalidInputError, LoadError, RefusedError, RunError
-from corepin.guard import Guard, Length
+from corepin.guard import Guard, Length, check_shape
 from corepin.model import ModelFile, open_model
 from corepin.schedule import Delegate, EngineName, ForwardType
-from corepin.signature import Signature
+from corepin.signature import Signature, TensorSpec
 
 PYTHON = Backend(EngineName.PYTHON, ForwardType.CPU)
 CACHE_KIND = "partitions"
@@ -143,6 +143,7 @@ class PartitionedNetwork:
         made_by_engines = (network for each, network in zip(partitions, self._networks, strict=True) if each.key)
         fresh = {name for network in made_by_engines for name in network.signature.output_names}
         prefix = next((index for index, each in enumerate(partitions) if each.guard or not each.key), len(partitions))
+        unproved = self._unproved_inputs()
         seconds = [0.0] * len(partitions)
         self._lane_seconds.append(seconds)
 
@@ -152,6 +153,8 @@ class PartitionedNetwork:
             held = dict(inputs)
             for step in steps(tuple(names)):
                 index, start = step.partition, perf_counter()
+                for spec in unproved[index]:
+                    check_shape(spec, held[spec.name])
                 try:
                     made = runners[index]({name: held[name].view(t) for name, t in feeds[index]}, step.outputs)
                 except CorepinError as error:
@@ -165,6 +168,12 @@ class PartitionedNetwork:
             return [held[name] if name in fresh else held[name].copy() for name in names]
 
         return run
+
+    def _unproved_inputs(self) -> list[list[TensorSpec]]:
+        """For each partition, those whose shape may rest on the file's word alone, which the reference ignores."""
+        pairs = list(zip(self.division.partitions, self._networks, strict=True))
+        made = {name for each, network in pairs if each.reason for name in network.signature.output_names}
+        return [[spec for spec in network.signature.inputs if spec.name in made] for _, network in pairs]
 
 
 def in_partition(error: CorepinError, index: int, division: Division) -> CorepinError:

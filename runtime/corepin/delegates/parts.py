@@ -82,6 +82,9 @@ def divide(
         # With too many cuts, the first part's reason is not what causes them.
         reasons = [part.reason for part in parts[2 * bool(guarded) :] if part.reason]
         raise IneligibleError(f"could answer wrongly: {reasons[0]}" if reasons else "would have nothing to compute")
+    for value in (value for part in parts for value in part.inputs):
+        if value.type and not isinstance(value.type, ir.TensorType):
+            raise IneligibleError(f"would need the graph cut at {quote(value.name)}, which is not a plain tensor")
     _declare_shapes(parts, shapes)
     return parts, shapes.lengths
 
