@@ -10,7 +10,7 @@ import numpy as np
 
 from corepin.datatype import Array, is_within
 from corepin.errors import CorepinError, quote
-from corepin.signature import Runner, TensorSpec
+from corepin.signature import Runner
 
 EXACT_INTEGER = 2**24
 """Every integer up to this magnitude survives a trip through float32."""
@@ -87,14 +87,6 @@ class Length:
         if not self.least <= length <= self.most:
             known = f"only {self.least} to {self.most} is known to be safe"
             raise DivertedError(f"axis {first.index} of input {quote(first.input)} has length {length}, and {known}")
-
-
-def check_shape(spec: TensorSpec, array: Array) -> None:
-    if spec.shape is None:
-        return
-    pairs = zip(spec.shape, array.shape, strict=False)
-    if len(spec.shape) != array.ndim or any(declared not in (-1, actual) for declared, actual in pairs):
-        raise DivertedError(f"tensor {quote(spec.name)} does not have the shape that the file declares")
 
 
 def _fault(array: Array, is_bias: bool) -> str | None:

@@ -11,8 +11,8 @@ from corepin.cache import Cache
 from corepin.datatype import Array
 from corepin.engines import Backend, Network, Runner
 from corepin.engines.base import Widening
-from corepin.errors import CorepinError, InvalidInputError, LoadError, RefusedError, RunError
-from corepin.guard import Guard, Length, check_shape
+from corepin.errors import CorepinError, InvalidInputError, LoadError, RefusedError, RunError, quote
+from corepin.guard import DivertedError, Guard, Length
 from corepin.model import ModelFile, open_model
 from corepin.schedule import Delegate, EngineName, ForwardType
 from corepin.signature import Signature, TensorSpec
@@ -154,7 +154,8 @@ class PartitionedNetwork:
             for step in steps(tuple(names)):
                 index, start = step.partition, perf_counter()
                 for spec in unproved[index]:
-                    check_shape(spec, held[spec.name])
+                    if not spec.accepts(held[spec.name].shape):
+                        raise DivertedError(f"tensor {quote(spec.name)} does not have the shape that the file declares")
                 try:
                     made = runners[index]({name: held[name].view(t) for name, t in feeds[index]}, step.outputs)
                 except CorepinError as error:
