@@ -19,8 +19,8 @@ from corepin.tensor import Layout
 
 _BACKEND_INFO, _RESIZE_INFO = 2, 3
 _OUT_OF_MEMORY = 1
-_SMALL_WINOGRAD_TILES = (3, 0)
-"""WINOGRAD_MEMORY_LEVEL at its least. With the largest tiles, a convolution is off by 1e-3 of its range."""
+_WINOGRAD_LEVEL, _SMALL_TILES, _LARGE_TILES = 3, 2, 3
+_LOW_PRECISION = 2
 
 
 def has_device(code: int) -> bool:
@@ -28,6 +28,11 @@ def has_device(code: int) -> bool:
     with captured_output():
         _, (present,) = mnn.Interpreter.createRuntime(({"backend": code, "numThread": 1},))
     return bool(present)
+
+
+def _winograd_hint(config: Mapping[str, int]) -> tuple[int, int]:
+    """Large tiles are about a tenth faster, and put a convolution off by up to 1e-3 of its range."""
+    return _WINOGRAD_LEVEL, _LARGE_TILES if config["precision"] == _LOW_PRECISION else _SMALL_TILES
 
 
 class SessionLane:
@@ -38,7 +43,7 @@ class SessionLane:
         try:
             with captured_output() as printed:
                 self._interpreter = self._mnn.Interpreter(str(path))
-                self._interpreter.setSessionHint(*_SMALL_WINOGRAD_TILES)
+                self._interpreter.setSessionHint(*_winograd_hint(config))
                 self._session = self._interpreter.createSession({**config, "saveTensors": tuple(outputs)})
                 self._inputs = self._interpreter.getSessionInputAll(self._session)
                 self._outputs = {name: self._interpreter.getSessionOutput(self._session, name) for name in outputs}
@@ -97,7 +102,7 @@ class ModuleLane:
         try:
             with captured_output() as printed:
                 self._runtime = mnn.nn.create_runtime_manager((dict(config),))
-                self._runtime.set_hint(*_SMALL_WINOGRAD_TILES)
+                self._runtime.set_hint(*_winograd_hint(config))
                 self._module = mnn.nn.load_module_from_file(
                     str(path), list(self._layouts), self._outputs, runtime_manager=self._runtime
                 )
