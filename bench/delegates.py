@@ -1,18 +1,14 @@
-"""What cutting a graph costs, and what automatic partitioning gains: `python -m bench.delegates`."""
+"""What cutting a graph costs: `python -m bench.delegates`."""
 
 from __future__ import annotations
 
 import argparse
 import statistics
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper
 
 from corepin import DelegateModel, EngineKernel, ScheduleConfig, Session
 from corepin.datatype import Array
@@ -74,44 +70,12 @@ def cost_of_cuts(rounds: int, cpu_time: bool) -> None:
         print(f"| {layout(sessions[1])} | {times} | {times.ratio:.3f} |")
 
 
-def save_minilm_with_head(path: Path) -> Path:
-    """An encoder under a scikit-learn head, as skl2onnx writes one. The head's weights are random."""
-    model = onnx.load(real_models.minilm())
-    weights = np.random.default_rng(0).standard_normal(8 * 384).tolist()
-    head = {"coefficients": weights, "intercepts": [0.0] * 8, "targets": 8}
-    model.graph.node.extend(
-        [
-            helper.make_node("ReduceMean", [model.graph.output[0].name], ["pooled"], axes=[1], keepdims=0),
-            helper.make_node("LinearRegressor", ["pooled"], ["scores"], domain="ai.onnx.ml", **head),
-        ]
-    )
-    model.graph.output[0].CopyFrom(helper.make_tensor_value_info("scores", TensorProto.FLOAT, ["batch_size", 8]))
-    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
-    onnx.save(model, path)
-    return path
-
-
-def gain_of_automatic(rounds: int, cpu_time: bool) -> None:
-    print("| MiniLM with a head that OpenVINO lacks, 16 tokens | serves | backup ms | chosen ms | gain |")
-    print("|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        path = save_minilm_with_head(Path(folder, "minilm-with-head.onnx"))
-        backup = Session(path, ONE_CORE.with_engine("onnxruntime"), cache_dir=folder)
-        for precision in ("normal", "low"):
-            chosen = Session(path, ONE_CORE.with_engine("openvino").with_precision(precision), cache_dir=folder)
-            times = compare([backup, chosen], real_models.minilm_inputs(16), rounds, cpu_time)
-            gain = "not split" if chosen.fallback_reason else f"{1 / times.ratio:.2f}x"
-            print(f"| openvino, precision {precision} | {layout(chosen)} | {times} | {gain} |")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--cpu-time", action="store_true", help="count CPU time, for a machine that is not quiet")
     arguments = parser.parse_args()
     cost_of_cuts(arguments.rounds, arguments.cpu_time)
-    print()
-    gain_of_automatic(arguments.rounds, arguments.cpu_time)
 
 
 if __name__ == "__main__":

@@ -16,19 +16,22 @@ from corepin.running.target import Target
 Clock = Callable[[], float]
 _RANGE_IN_MEDIANS = 10
 """A thousand normally distributed values span about this many times their median magnitude."""
+_LOW_PRECISION_MEDIANS = 50
+"""In 16 bits, the rounding of a transformer's few large activations spreads to all the others."""
 _LARGE, _GAP = 1e3, 100
 """A large magnitude that is this many times the next smaller one is not ordinary."""
 
 
-def difference(expected: Sequence[Array], actual: Sequence[Array]) -> float:
+def difference(expected: Sequence[Array], actual: Sequence[Array], low_precision: bool = False) -> float:
     """The largest error of any element, as a share of its own magnitude plus the ordinary one in its output.
 
     That sum counts for no more than the output's range. For exact types, it is the share of wrong elements.
     """
-    return max((_difference(want, got) for want, got in zip(expected, actual, strict=True)), default=0.0)
+    medians = _LOW_PRECISION_MEDIANS if low_precision else _RANGE_IN_MEDIANS
+    return max((_difference(want, got, medians) for want, got in zip(expected, actual, strict=True)), default=0.0)
 
 
-def _difference(expected: Array, actual: Array) -> float:
+def _difference(expected: Array, actual: Array, medians: int) -> float:
     if expected.shape != actual.shape or expected.dtype != actual.dtype:
         return math.inf
     if expected.size == 0:
@@ -42,7 +45,9 @@ def _difference(expected: Array, actual: Array) -> float:
     want, got = want[finite], got[finite]
     if want.size == 0:
         return 0.0
-    return float((np.abs(want - got) / np.minimum(np.abs(want) + _ordinary_magnitude(want), _range(want))).max())
+    return float(
+        (np.abs(want - got) / np.minimum(np.abs(want) + _ordinary_magnitude(want, medians), _range(want))).max()
+    )
 
 
 def _range(values: Array) -> float:
@@ -51,7 +56,7 @@ def _range(values: Array) -> float:
     return float(max(spread, largest / 100) if spread else largest or 1.0)
 
 
-def _ordinary_magnitude(values: Array) -> float:
+def _ordinary_magnitude(values: Array, medians: int) -> float:
     """About the range of the values, were there no outliers and no stand-ins for minus infinity among them."""
     sizes = np.sort(np.abs(values[values != 0]))
     if sizes.size and _LARGE <= sizes[0] == sizes[-1]:
@@ -61,7 +66,7 @@ def _ordinary_magnitude(values: Array) -> float:
     ordinary = sizes[: gaps[0] + 1] if gaps.size else sizes
     median = ordinary[(len(ordinary) - 1) // 2] if ordinary.size else 0.0
     # Probabilities are mostly near zero, and engines agree on them only to a share of one.
-    return float(max(_RANGE_IN_MEDIANS * median, 1.0))
+    return float(max(medians * median, 1.0))
 
 
 def has_evidence(expected: Array) -> bool:

@@ -17,7 +17,7 @@ from corepin.planning.measure import difference, has_evidence
 from corepin.planning.probe import Findings, time_partitions, time_typical
 from corepin.process import TimedOutError, call_isolated, outcome
 from corepin.running.target import Target, checked, load_target
-from corepin.schedule import DelegateObject
+from corepin.schedule import DelegateObject, Level
 
 T = TypeVar("T")
 _NICE = 3
@@ -94,7 +94,9 @@ def _try(model: ModelFile, target: Target, findings: Findings, options: LoadOpti
     # The first case runs again at the end, since engines that resize in place can go wrong on the way back.
     for case in (*findings.cases, findings.cases[0]):
         try:
-            worst = max(worst, difference(case.expected, runner(case.inputs, names)))
+            worst = max(
+                worst, difference(case.expected, runner(case.inputs, names), target.config.precision is Level.LOW)
+            )
         except DivertedError as error:
             diverted = str(error)
             continue

@@ -55,3 +55,9 @@ def test_one_large_number_hides_no_error_in_the_zeros_beside_it(large, count):
 def test_a_mild_stand_in_hides_no_error_in_large_scores():
     expected = np.float32([*[-1e4] * 8, 12, 15])
     assert difference([expected], [np.float32([*expected[:-1], 16])]) == pytest.approx(1 / (15 + 120))
+
+
+def test_low_precision_allows_for_outliers_but_not_for_banned_classes():
+    outlier, banned = np.float32([30, *random(99)]), np.float32([-1e9, *random(99)])
+    assert difference([outlier], [outlier + 0.5], low_precision=True) < 5e-2 < difference([outlier], [outlier + 0.5])
+    assert difference([banned], [banned + 5], low_precision=True) > 5e-2

@@ -31,7 +31,7 @@ def has_device(code: int) -> bool:
 
 
 def _winograd_hint(config: Mapping[str, int]) -> tuple[int, int]:
-    """Large tiles are about a tenth faster, and put a convolution off by up to 1e-3 of its range."""
+    """Large tiles are about a quarter faster in batches, and put a convolution off by up to 1e-3 of its range."""
     return _WINOGRAD_LEVEL, _LARGE_TILES if config["precision"] == _LOW_PRECISION else _SMALL_TILES
 
 
