@@ -1,1 +1,5 @@
-import corepin  # noqa: F401  (switches the engines' telemetry off before a script here imports one)
+import os
+
+# Some scripts here import an engine before corepin, or run where corepin is not installed.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
