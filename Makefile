@@ -16,7 +16,7 @@ demo: .venv/ready
 	$(BIN)/corepin serve --demo
 
 test: .venv/ready
-	$(BIN)/pytest -n 2 -m "not tools and not deploy"
+	$(BIN)/pytest -n 2 -m "not tools and not deploy and not slow"
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -34,7 +34,7 @@ tools:
 	PYTHON=$(PYTHON) scripts/install-exports.sh
 
 test-tools: .venv/ready tools
-	$(BIN)/pytest -n 2 -m tools
+	$(BIN)/pytest -n 2 -m "tools or slow"
 
 test-deploy: .venv/ready
 	scripts/install-deploy-tools.sh

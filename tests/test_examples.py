@@ -16,6 +16,7 @@ from tests.support.daemon import Daemon, triton_inputs, wait_until
 from tests.support.real_models import EXAMPLES, MINILM, minilm, resnet18
 
 CAT, COFFEE = ((Path(__file__).parent / "data" / name).read_bytes() for name in ("cat.jpg", "coffee.jpg"))
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

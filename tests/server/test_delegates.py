@@ -28,6 +28,7 @@ def relu(x):
         os.abort()
     return x.clip(0) if len(x) != 11 else 1 / 0
 """
+pytestmark = pytest.mark.slow
 
 
 def configure(folder, *delegates):

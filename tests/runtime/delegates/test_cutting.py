@@ -84,6 +84,7 @@ def save_with_microsoft(path, text, initializers=(), **weights):
 
 @pytest.mark.parametrize("engine", ["openvino", pytest.param("mnn", marks=pytest.mark.tools)])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_what_an_engine_gets_wrong_is_answered_as_the_reference_answers_it(tmp_path, engine, name):
     given, result, body, harmful = CASES[name]
     text = f"""g ({given}[N] x, float[1, 2] other) => ({result}[M] y, float[1, 2] product) {{

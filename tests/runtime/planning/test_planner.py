@@ -159,6 +159,7 @@ def test_a_python_model_that_is_not_retry_safe_is_never_probed_and_batched_only_
 
 
 @pytest.mark.parametrize("model", [real_models.minilm, real_models.resnet18])
+@pytest.mark.slow
 def test_low_precision_is_bfloat16_where_the_cpu_has_it_and_passes_verification(model):
     plan = plan_for(model(), OPENVINO.with_precision("low"), batching=Batching(enabled=False))
     assert (str(plan.primaries[0]), plan.fallback_reason) == ("openvino/cpu", None)

@@ -84,6 +84,7 @@ def test_backends_says_what_is_available_and_why_not():
     assert "Tier 1: " in listing
 
 
+@pytest.mark.slow
 def test_a_mistake_in_serve_gets_one_clear_line(tmp_path):
     save_mlp(tmp_path / "mixed/good.onnx")
     junk = write(tmp_path / "mixed/junk.onnx", "not a model")

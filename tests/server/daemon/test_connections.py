@@ -68,6 +68,7 @@ def test_silent_connections_on_every_port_change_no_answer_and_lock_no_one_out(t
         assert "is full" in daemon.log
 
 
+@pytest.mark.slow
 def test_grpc_refuses_past_its_limit_until_silent_connections_time_out(tmp_path):
     def answer():
         with daemon.grpc_client(channel_args=[("grpc.use_local_subchannel_pool", 1)]) as client:

@@ -35,6 +35,7 @@ def test_answers_that_wait_to_be_encoded_fill_the_queue_and_go_with_their_caller
     wait_until(lambda: daemon.post("large", ONE).is_success)
 
 
+@pytest.mark.slow
 def test_a_stream_that_is_not_read_is_told_so_and_does_not_hold_up_shutdown(daemon):
     tensor = {"name": "x", "datatype": "FP32", "shape": [1, 1]}
     request = pb.ModelInferRequest(model_name="large", inputs=[tensor], raw_input_contents=[bytes(4)])

@@ -190,6 +190,7 @@ def test_no_schedule_lets_a_shortcut_change_an_answer_and_bad_input_trips_nothin
     assert fallback_lines(daemon, "shortcuts") == 0
 
 
+@pytest.mark.slow
 def test_a_race_that_a_candidate_holds_up_is_finished_later_and_the_session_moves(tmp_path):
     faulty, path = faults.FaultyOpenVino(tmp_path / "faulty"), faults.save_chain(tmp_path / "chain.onnx", 92)
     inputs = {"x": random(1, 32768)}

@@ -134,6 +134,7 @@ def test_cancelled_and_disconnected_requests_are_never_run(daemon, gate):
     assert gate.runs == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_flood_is_answered_or_refused_while_other_models_and_health_go_on(daemon):
     request = tritonclient.grpc.service_pb2.ModelInferRequest(
         model_name="spinner", inputs=[{"name": "steps", "datatype": "INT64", "contents": {"int64_contents": [1000]}}]

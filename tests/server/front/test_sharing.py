@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 
 from corepin_server.ipc.parcel import socket_pair
 from corepin_server.worker.lanes import Inbox
@@ -127,6 +128,7 @@ async def test_batches_behind_a_full_socket_go_to_the_next_worker_if_that_one_di
     assert await asyncio.gather(*requests) == [(value, PLAIN) for value in range(len(requests))]
 
 
+@pytest.mark.slow
 def test_a_daemon_gives_each_caller_its_own_answer(tmp_path):
     save_adder(tmp_path / "adder/model.onnx", 1)
     write(tmp_path / "adder/corepin.yaml", f"schedules: {{default: {{lanes: {LANES}, engine: onnxruntime}}}}")

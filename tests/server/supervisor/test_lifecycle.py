@@ -45,6 +45,7 @@ def total_pss(daemon):
 
 
 @pytest.mark.parametrize("frontends", [1, 2])
+@pytest.mark.slow
 def test_twenty_swaps_under_load_fail_nothing_and_each_answer_names_its_version(tmp_path, frontends):
     save_adder(tmp_path / "m/1/model.onnx", 1)
     stop = threading.Event()
@@ -140,6 +141,7 @@ def test_explicit_control_over_two_repositories(tmp_path):
         assert (amount(daemon), row(daemon, "m", "1")["reason"], is_ready(daemon)) == (None, "unloaded", True)
 
 
+@pytest.mark.slow
 def test_thirty_loads_and_unloads_leave_nothing_behind(tmp_path):
     save_mlp(tmp_path / "models/m/1/model.onnx")
 
@@ -177,6 +179,7 @@ def test_under_a_budget_too_a_broken_version_shows_its_reason_and_displaces_noth
             assert (control(daemon, "load", name).status_code, amount(daemon, name)) == (200, 2)
 
 
+@pytest.mark.slow
 def test_two_hundred_models_are_served_within_one_gibibyte(tmp_path):
     # Equal files share a verdict, which saves time; each still gets a worker of its own.
     for number in range(200):

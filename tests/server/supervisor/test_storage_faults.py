@@ -48,6 +48,7 @@ def test_a_repository_that_is_suddenly_empty_keeps_serving(tmp_path):
 
 
 @pytest.mark.parametrize("harm", [corrupt, partial(shutil.rmtree, ignore_errors=True)], ids=["corrupt", "deleted"])
+@pytest.mark.slow
 def test_a_damaged_cache_is_rebuilt(tmp_path, harm):
     save_adder(tmp_path / "m/model.onnx", 1)
     write(tmp_path / "m/corepin.yaml", "schedules: {default: {engine: mnn}}")
