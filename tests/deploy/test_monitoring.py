@@ -69,6 +69,9 @@ def prometheus(tmp_path_factory, daemon, instance, gate):
                 client.infer("mlp", triton_inputs(tritonclient.grpc, X))
                 daemon.post("mlp", {"x": np.ones(1, "f")})
                 daemon.post("gate", Gate.request(-1))
+                # That request soon kills no more workers, since it is refused.
+                daemon.infer("gate", Gate.request(0))
+                daemon.signal_worker("gate")
             daemon.infer("gate", Gate.request(0))
             for _ in range(8):
                 client.async_infer("gate", triton_inputs(tritonclient.grpc, Gate.request(1)), lambda **_: None)

@@ -20,6 +20,8 @@ from tests.support.models import write
 pytestmark = pytest.mark.tools
 
 CALLERS = 16
+LOCAL_REACH = 64
+"""A caller's padding beyond this has nothing to attend to in ModernBERT's local layers."""
 OPENVINO = {"backend": "openvino/cpu"}
 # By default a timing at load sizes the batches, and may leave no room for two long texts.
 CONFIGURATION = """
@@ -218,8 +220,12 @@ def test_openvino_serves_and_pads_it(configured, export):
 @every_mix
 def test_sixteen_callers_get_the_same_from_openvino(configured, export, texts):
     opened(configured, export, "openvino")
-    for answer in serve_texts(configured, export, "openvino", texts, batched=texts is not mixed_texts):
-        assert origin(answer) == OPENVINO
+    answers = serve_texts(configured, export, "openvino", texts, batched=texts is not mixed_texts)
+    for inputs, answer in zip(texts(export), answers, strict=True):
+        if export.name.startswith("modernbert") and (inputs["attention_mask"] == 0).sum(-1).max() > LOCAL_REACH:
+            assert "masks a whole row" in origin(answer)["fallback_reason"]
+        else:
+            assert origin(answer) == OPENVINO
 
 
 @unfused

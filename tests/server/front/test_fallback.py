@@ -4,6 +4,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from tests.support import faults, mindspore, vulkan
 from tests.support.daemon import Daemon, outputs_of, triton_inputs, wait_until
 from tests.support.engines import assert_close, random
 from tests.support.faults import LONG, REFERENCE, SHORT
-from tests.support.graphs import plain_onnxruntime, save_mlp
+from tests.support.graphs import plain_onnxruntime, save, save_mlp
 from tests.support.models import write
 
 OPENVINO = "{default: {engine: openvino}}"
@@ -249,6 +250,8 @@ def test_vulkan_serves_alone_and_beside_the_cpu(tmp_path):
 
 @pytest.mark.tools
 def test_a_silent_move_to_the_cpu_is_a_fallback(tmp_path):
-    path = add_model(tmp_path / "det", faults.save_determinant, "{default: {type: vulkan, engine: onnxruntime}}")
+    """The provider has no kernel for Sum."""
+    save_sum = partial(save, text="g (float[N, 3] x) => (float[N, 3] y) { y = Sum(x, x) }")
+    path = add_model(tmp_path / "sum", save_sum, "{default: {type: vulkan, engine: onnxruntime}}")
     with Daemon(path.parent, env=vulkan.environment()) as daemon:
-        assert "moved the model to cpu" in served_by(daemon, "det", {"x": random(1, 3, 3)})["fallback_reason"]
+        assert "moved the model to cpu" in served_by(daemon, "sum", {"x": random(1, 3)})["fallback_reason"]
